@@ -1,0 +1,328 @@
+-- The loop's bookkeeping. Each query but the first is prepared once per connection. Batches
+-- travel as JSON, one array per column, and instants as seconds since the epoch.
+
+-- name: loop_session
+-- These tables swing between empty and huge faster than statistics follow, so only plans that go
+-- from a batch through an index are allowed.
+SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
+SET enable_mergejoin = off; SET enable_material = off; SET enable_memoize = off;
+SET plan_cache_mode = force_generic_plan; SET max_parallel_workers_per_gather = 0;
+SET work_mem = '32MB';
+LISTEN scheduler;
+SELECT json_build_object('installation', id, 'superuser', current_setting('is_superuser') = 'on')
+FROM scheduler.installation;
+
+-- name: beat
+-- First in every transaction: while it holds the daemon's row, nobody declares the daemon dead.
+-- $1 daemon, $2 host, $3 pid, $4 version, $5 seconds since its start, $6 links
+WITH beaten AS (
+    INSERT INTO scheduler.daemon
+    VALUES ($1::text, $2::text, $3::integer, $4::text, now() - make_interval(secs => $5::float8),
+            now(), $6::jsonb)
+    ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, links = excluded.links
+)
+SELECT json_build_object(
+    'now', date_part('epoch', now()),
+    'schema', (SELECT max(version) FROM scheduler.migration),
+    'backend', pg_backend_pid(),
+    'cancel', (SELECT json_object_agg(firing_id, cancelled_by) FROM scheduler.cancellation));
+
+-- name: hand_back
+-- Undoes claims whose action never started, as if they had not been made. One that cannot be
+-- undone, since its job has moved on, is left for "finish" to record.
+-- $1 daemon, $2 ids, $3 job names
+WITH claim AS (
+    SELECT r.*, j.job
+    FROM ROWS FROM (json_array_elements_text($2::json), json_array_elements_text($3::json)) o(id, name),
+         LATERAL (SELECT * FROM scheduler.running r
+                  WHERE r.job_name = o.name AND r.id = o.id::bigint AND r.daemon = $1::text
+                  LIMIT 1) r,
+         LATERAL (SELECT j.name AS job FROM scheduler.job j
+                  WHERE j.name = r.job_name
+                    AND (r.manual OR j.active AND j.invalid IS NULL AND j.planned_from <= r.started_at
+                                     AND j.last_claimed = r.scheduled_for)
+                  FOR NO KEY UPDATE SKIP LOCKED) j
+    WHERE r.id <> ALL (ARRAY(SELECT firing_id FROM scheduler.cancellation))
+), rewound AS (
+    UPDATE scheduler.job j SET next_at = coalesce(c.due_since, c.scheduled_for)
+    FROM claim c WHERE j.name = c.job AND NOT c.manual
+), requested AS (
+    INSERT INTO scheduler.request SELECT id, job_name, action, scheduled_for FROM claim WHERE manual
+), undone AS (
+    DELETE FROM scheduler.running r USING claim c WHERE r.job_name = c.job_name AND r.id = c.id
+)
+SELECT json_agg(id), pg_notify('scheduler', '') FROM claim;
+
+-- name: finish
+-- Stores outcomes, and counts them. Sending one twice changes nothing.
+-- $1 daemon, then ids, job names, starts and ends (in microseconds), statuses, errors, details
+WITH ended AS (
+    DELETE FROM scheduler.running r
+    USING ROWS FROM (json_array_elements_text($2::json), json_array_elements_text($3::json),
+                     json_array_elements_text($4::json), json_array_elements_text($5::json),
+                     json_array_elements_text($6::json), json_array_elements_text($7::json),
+                     json_array_elements_text($8::json))
+          AS o(id, name, started, ended, status, error, detail)
+    WHERE r.job_name = o.name AND r.id = o.id::bigint AND r.daemon = $1::text
+    RETURNING r.id, r.scheduled_for, r.due_since, to_timestamp(o.started::bigint / 1e6::float8),
+              to_timestamp(o.ended::bigint / 1e6::float8), r.job_version, r.manual, r.job_name,
+              r.action, r.daemon, o.status, o.error, o.detail
+), stored AS (
+    INSERT INTO scheduler.finished SELECT * FROM ended
+)
+SELECT count(*) FROM ended;
+
+-- name: correct
+-- Puts true outcomes in place of the 'unknown' that another daemon wrote. Arguments as "finish".
+UPDATE scheduler.finished f
+SET started_at = to_timestamp(o.started::bigint / 1e6::float8),
+    ended_at = to_timestamp(o.ended::bigint / 1e6::float8),
+    status = o.status, error = o.error, detail = o.detail
+FROM ROWS FROM (json_array_elements_text($2::json), json_array_elements_text($3::json),
+                json_array_elements_text($4::json), json_array_elements_text($5::json),
+                json_array_elements_text($6::json), json_array_elements_text($7::json),
+                json_array_elements_text($8::json))
+     AS o(id, name, started, ended, status, error, detail)
+WHERE f.id = o.id::bigint AND f.job_name = o.name AND f.daemon = $1::text AND f.status || '' = 'unknown';
+
+-- name: annotate
+-- Tells of firings still at work: where they run, or that they outlived their cancellation.
+-- $1 daemon, $2 rows
+UPDATE scheduler.running r
+SET detail = o.detail, error = o.error,
+    status = CASE WHEN o.error IS NULL THEN 'running' ELSE 'unknown' END,
+    ended_at = CASE WHEN o.error IS NOT NULL THEN now() END
+FROM json_to_recordset($2::json) AS o(id bigint, name text, error text, detail text)
+WHERE r.job_name = o.name AND r.id = o.id AND r.daemon = $1::text;
+
+-- name: due
+-- Locks what is to be claimed: per action type the oldest due jobs and requests, and besides those
+-- the pending jobs. Jobs that share a schedule and an instant come as one group, for the daemon
+-- to compute their next occurrence once. A ctid is good for as long as its row is locked.
+-- $1 how many of each action type, $2 how many pending jobs, $3 payload bytes per action type
+WITH locked AS (
+    SELECT d.*
+    FROM json_each_text($1::json) AS room(action, size), LATERAL (
+        SELECT *, sum(payload_size) OVER (ORDER BY at ROWS UNBOUNDED PRECEDING) - payload_size AS bytes
+        FROM (
+            SELECT * FROM (
+                SELECT j.ctid AS job, j.schedule, j.timezone, j.next_at AS at,
+                       NULL::bigint AS request, j.payload_size
+                FROM scheduler.job j
+                WHERE j.action = room.action AND j.next_at <= now() AND (SELECT scheduler.may_claim())
+                ORDER BY j.next_at LIMIT room.size::integer FOR NO KEY UPDATE SKIP LOCKED) scheduled
+            UNION ALL
+            SELECT * FROM (
+                SELECT j.ctid, j.schedule, j.timezone, r.requested_at, r.id, j.payload_size
+                FROM scheduler.request r JOIN scheduler.job j ON j.name = r.job_name
+                WHERE r.action = room.action
+                ORDER BY r.id LIMIT room.size::integer FOR NO KEY UPDATE SKIP LOCKED) manual
+        ) AS waiting
+        ORDER BY at LIMIT room.size::integer) d
+    WHERE d.bytes < $3::integer
+), pending AS (
+    SELECT ctid AS job, schedule, timezone,
+           date_trunc('second', greatest(planned_from, last_claimed)) AS at
+    FROM scheduler.job WHERE pending AND next_at IS NULL
+    ORDER BY planned_from LIMIT $2::integer FOR NO KEY UPDATE SKIP LOCKED
+)
+SELECT json_agg(json_build_array(jobs, schedule, timezone, date_part('epoch', at), request, pending))
+FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, at, request, false AS pending
+      FROM locked GROUP BY schedule, timezone, at, request
+      UNION ALL
+      SELECT array_agg(job)::text, schedule, timezone, at, NULL, true
+      FROM pending GROUP BY schedule, timezone, at) AS groups;
+
+-- name: claim
+-- Moves each locked job on, applies grace and overlap, and writes every record: 'running' for what
+-- may start. It runs after the locks were taken, so it sees every earlier claim of these jobs.
+-- $1 daemon, $2 what the daemon computed for each group of "due"
+WITH plan AS MATERIALIZED (
+    SELECT jobs::tid[], to_timestamp(next_at) AS next_at, to_timestamp(occurrence) AS occurrence,
+           to_timestamp(due_since) AS due_since, request, invalid
+    FROM json_to_recordset($2::json) AS p(jobs text, next_at float8, occurrence float8,
+                                          due_since float8, request bigint, invalid text)
+), moved AS (
+    UPDATE scheduler.job j
+    SET next_at = p.next_at, pending = false, invalid = p.invalid,
+        last_claimed = CASE WHEN p.invalid IS NULL AND p.occurrence IS NOT NULL
+                            THEN p.occurrence ELSE j.last_claimed END
+    FROM plan p, unnest(p.jobs) AS job
+    WHERE j.ctid = job AND p.request IS NULL
+    RETURNING NULL::bigint AS request, p.occurrence, p.due_since, p.invalid,
+              j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+), asked AS (
+    DELETE FROM scheduler.request r USING plan p, scheduler.job j
+    WHERE r.id = p.request AND j.name = r.job_name
+    RETURNING r.id, r.requested_at, NULL::timestamptz, NULL,
+              j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+), judged AS MATERIALIZED (
+    SELECT coalesce(request, nextval('scheduler.firing_id')) AS id, c.*,
+           CASE WHEN invalid IS NOT NULL THEN invalid
+                WHEN now() - occurrence > grace
+                THEN format('grace: it could not start within %s of its time', grace)
+                WHEN NOT overlap
+                THEN (SELECT format('overlap: firing %s was still running', r.id)
+                      FROM scheduler.running r WHERE r.job_name = c.name LIMIT 1)
+           END AS refusal
+    FROM (TABLE moved UNION ALL TABLE asked) c WHERE occurrence IS NOT NULL
+), started AS (
+    INSERT INTO scheduler.running (id, scheduled_for, due_since, started_at, job_version, manual,
+                                   job_name, action, daemon)
+    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, action, $1::text
+    FROM judged WHERE refusal IS NULL
+), refused AS (
+    INSERT INTO scheduler.finished (id, scheduled_for, due_since, ended_at, job_version, manual,
+                                    job_name, action, daemon, status, error)
+    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, action, $1::text,
+           CASE WHEN invalid IS NULL THEN 'skipped' ELSE 'failed' END, refusal
+    FROM judged WHERE refusal IS NOT NULL
+    RETURNING id, job_name, action, status, error
+)
+SELECT json_build_object(
+    'refused', (SELECT json_agg(json_build_array(id, job_name, action, status, error)) FROM refused),
+    'started', (
+        SELECT json_agg(json_build_array(action, date_part('epoch', occurrence), manual,
+                                         date_part('epoch', timeout), date_part('epoch', grace),
+                                         ids, names, payloads) ORDER BY occurrence)
+        FROM (SELECT action, occurrence, request IS NOT NULL AS manual, timeout, grace,
+                     json_agg(id) AS ids, json_agg(name) AS names, json_agg(payload::text) AS payloads
+              FROM judged WHERE refusal IS NULL GROUP BY 1, 2, 3, 4, 5) AS alike));
+
+-- name: outlook
+-- What to wake for. Per action type: whether something is waiting already, and its next occurrence.
+-- The recursion visits one index entry per type, however many jobs there are. $1 the claim's "now"
+WITH RECURSIVE scheduled AS (
+    (SELECT action, next_at FROM scheduler.job
+     WHERE next_at IS NOT NULL AND (SELECT frozen_at IS NULL FROM scheduler.installation)
+     ORDER BY action, next_at LIMIT 1)
+    UNION ALL
+    SELECT n.* FROM scheduled s, LATERAL (
+        SELECT action, next_at FROM scheduler.job WHERE next_at IS NOT NULL AND action > s.action
+        ORDER BY action, next_at LIMIT 1) n
+), requested AS (
+    SELECT min(action) AS action FROM scheduler.request
+    UNION ALL
+    SELECT (SELECT min(action) FROM scheduler.request WHERE action > r.action)
+    FROM requested r WHERE r.action IS NOT NULL
+)
+SELECT json_build_object(
+    'waiting', ARRAY(SELECT action FROM scheduled WHERE next_at <= to_timestamp($1::float8)
+                     UNION SELECT action FROM requested WHERE action IS NOT NULL),
+    'next', (SELECT coalesce(json_object_agg(s.action, date_part('epoch', n.next_at)), '{}')
+             FROM scheduled s, LATERAL (
+                 SELECT next_at FROM scheduler.job
+                 WHERE action = s.action AND next_at > to_timestamp($1::float8) AND next_at < 'infinity'
+                 ORDER BY next_at LIMIT 1) n),
+    'pending', (SELECT true FROM scheduler.job WHERE pending AND next_at IS NULL
+                ORDER BY planned_from LIMIT 1),
+    'clock', date_part('epoch', clock_timestamp()));
+
+-- name: upcoming
+-- The payloads of the next jobs of a type, for its handler to get ready. $1 action, $2 how many
+SELECT json_agg(payload::text) FILTER (WHERE payload_size < 65536)
+FROM (SELECT payload, payload_size FROM scheduler.job
+      WHERE action = $1::text AND next_at <= now() + interval '1 second'
+      ORDER BY next_at LIMIT $2::integer) AS soon;
+
+-- name: end_old_sessions
+-- Frees the locks of this daemon's earlier connection, and of daemons silent for $2 seconds.
+-- $1 daemon
+SELECT count(pg_terminate_backend(a.pid))
+FROM pg_stat_activity a
+WHERE a.pid <> pg_backend_pid() AND a.usename = session_user AND a.datname = current_database()
+  AND a.application_name IN (
+      SELECT 'scheduler ' || $1::text || ' loop'
+      UNION ALL
+      SELECT 'scheduler ' || id || ' loop' FROM scheduler.daemon
+      WHERE seen_at < now() - make_interval(secs => $2::float8));
+
+-- name: close_own
+-- Closes this daemon's records that it knows nothing of. Those of the claim made at $3, whose commit
+-- it never heard of, were not started. Any other was brought back by a failover or a restore.
+-- $1 daemon, $2 the ids it knows, $4 the error for the others
+WITH lost AS (
+    DELETE FROM scheduler.running
+    WHERE daemon = $1::text AND id NOT IN (SELECT json_array_elements_text($2::json)::bigint)
+    RETURNING *, started_at = to_timestamp($3::float8) AS unstarted
+)
+INSERT INTO scheduler.finished
+SELECT id, scheduled_for, due_since, CASE WHEN unstarted IS NOT TRUE THEN started_at END, now(),
+       job_version, manual, job_name, action, daemon,
+       CASE WHEN unstarted THEN 'failed' ELSE 'unknown' END,
+       CASE WHEN unstarted THEN 'never started: the connection was lost while it was being claimed'
+            ELSE coalesce(error, $4::text) END, detail
+FROM lost;
+
+-- name: sign_off
+DELETE FROM scheduler.daemon WHERE id = $1::text;
+
+-- name: silent_daemons
+-- Whether "bury" has anything to look at. A heartbeat from the future (the clock was stepped back)
+-- is pulled to the present, or its daemon could never fall silent. $1 seconds of silence
+WITH pulled AS (
+    UPDATE scheduler.daemon SET seen_at = now() WHERE id = ANY (ARRAY(
+        SELECT id FROM scheduler.daemon WHERE seen_at > now() + interval '1 second'
+        FOR UPDATE SKIP LOCKED))
+)
+SELECT to_json(EXISTS (
+    SELECT FROM scheduler.daemon
+    WHERE seen_at < now() - make_interval(secs => $1::float8)
+      AND abs(date_part('epoch', now() - pg_postmaster_start_time())) > $1::float8));
+
+-- name: bury
+-- Closes the firings of dead daemons: silent for $1 seconds, with no session still executing.
+WITH dead AS (
+    DELETE FROM scheduler.daemon WHERE id = ANY (ARRAY(
+        SELECT id FROM scheduler.daemon d
+        WHERE seen_at < now() - make_interval(secs => $1::float8)
+          AND NOT EXISTS (SELECT FROM pg_stat_activity a
+                          WHERE starts_with(a.application_name, 'scheduler ' || d.id || ' ')
+                            AND a.state = 'active' AND a.wait_event IS DISTINCT FROM 'ClientWrite')
+        FOR UPDATE SKIP LOCKED))
+    RETURNING id
+), orphan AS (
+    DELETE FROM scheduler.running WHERE daemon = ANY (ARRAY(SELECT id FROM dead)) RETURNING *
+), closed AS (
+    INSERT INTO scheduler.finished
+    SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, action,
+           daemon, 'unknown', format('its daemon %s went silent', daemon), detail
+    FROM orphan
+    RETURNING id, job_name, action, status, error
+)
+SELECT json_agg(json_build_array(id, job_name, action, status, error)) FROM closed;
+
+-- name: drop_cancellations
+DELETE FROM scheduler.cancellation WHERE ctid = ANY (ARRAY(
+    SELECT ctid FROM scheduler.cancellation c
+    WHERE (SELECT true FROM scheduler.running r
+           WHERE r.job_name = c.job_name AND r.id = c.firing_id) IS NULL
+    FOR UPDATE SKIP LOCKED));
+
+-- name: prune
+-- Deletes old firings among the $3 after id $1, except each job's latest. Returns the id to go on
+-- from, and whether more may be old. $2 retention in seconds
+WITH page AS MATERIALIZED (
+    SELECT id, job_name, ended_at < now() - make_interval(secs => $2::float8) AS old,
+           -- One dated in the future, by a clock that was wrong, must not stop the sweep for good.
+           least(started_at, ended_at) BETWEEN now() - make_interval(secs => $2::float8)
+                                           AND now() + interval '1 minute' AS young
+    FROM scheduler.finished WHERE id > $1::bigint ORDER BY id LIMIT $3::integer
+), gone AS (
+    DELETE FROM scheduler.finished WHERE id = ANY (ARRAY(
+        SELECT id FROM scheduler.finished WHERE id = ANY (ARRAY(
+            SELECT id FROM page p
+            WHERE old AND coalesce(
+                (SELECT true FROM scheduler.finished f
+                 WHERE f.job_name = p.job_name AND f.id > p.id ORDER BY f.job_name, f.id LIMIT 1),
+                (SELECT false FROM scheduler.job j WHERE j.name = p.job_name), true)))
+        FOR UPDATE SKIP LOCKED))
+    RETURNING job_name, status
+), forgotten AS (
+    DELETE FROM scheduler.trouble WHERE job_name = ANY (ARRAY(
+        SELECT job_name FROM gone g WHERE status <> 'succeeded'
+           AND (SELECT true FROM scheduler.job j WHERE j.name = g.job_name) IS NULL))
+)
+SELECT json_build_array(coalesce(min(id) FILTER (WHERE young) - 1, max(id), $1::bigint),
+                        count(*) = $3::integer AND NOT bool_or(young))
+FROM page;
