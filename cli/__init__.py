@@ -1,0 +1,1 @@
+"""People: the `scheduler` command."""

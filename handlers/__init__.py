@@ -1,0 +1,220 @@
+"""What a firing does: the contract between the loop and a handler."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from math import inf
+from time import monotonic
+from typing import TypeVar, cast
+
+from handlers.payload import Payload, loads
+from sql import BadInput
+
+T = TypeVar("T")
+
+THREAD_PREFIX = "scheduler "
+_deciding = threading.Lock()
+
+
+def spawn(name: str, target: Callable[..., object], *args: object) -> None:
+    """Start one of the daemon's threads. If it dies, so does the daemon; it never delays exit."""
+    threading.Thread(target=target, args=args, name=THREAD_PREFIX + name, daemon=True).start()
+
+
+class Failed(Exception):
+    """Raised by `run`: the action was refused or never sent. The text is the record's error."""
+
+
+class Unknown(Exception):
+    """Raised by `run`: the action was sent and no answer came."""
+
+
+@dataclass(slots=True)
+class Lease:
+    """Until when no other daemon can take this one for dead. Once lapsed, it is never renewed."""
+
+    until: float
+
+
+@dataclass(slots=True)
+class Claim:
+    """What the firings of one type and instant share. Its floats are monotonic times or seconds."""
+
+    action: str
+    scheduled_for: datetime
+    manual: bool
+    timeout: float
+    start_by: float
+    lease: Lease
+    report: Callable[["Firing"], None]
+    stamp: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.stamp = self.scheduled_for.isoformat().replace("+00:00", "Z")
+
+
+class Firing:
+    """One claimed occurrence. Its methods may be called from any thread."""
+
+    __slots__ = (
+        "alarm",
+        "began",
+        "cancelled",
+        "cancelled_at",
+        "claim",
+        "detail",
+        "ended",
+        "error",
+        "handed_back",
+        "id",
+        "job_name",
+        "noted",
+        "on_cancel",
+        "payload",
+        "queued",
+        "since",
+        "status",
+        "text",
+    )
+    payload: Payload
+    cancelled_at: float
+
+    def __init__(self, claim: Claim, id: int, job_name: str, text: str, now: float) -> None:
+        self.claim = claim
+        self.id = id
+        self.job_name = job_name
+        self.text = text
+        self.since = now  # the timeout counts from here
+        self.alarm = now  # when the daemon next looks at it
+        self.began = self.ended = 0.0
+        self.status = self.cancelled = ""
+        self.error: str | None = None
+        self.detail: str | None = None
+        self.noted: tuple[str | None, str | None] = (None, None)
+        self.queued = self.handed_back = False
+        self.on_cancel: Callable[[Firing], None] | None = None
+
+    @property
+    def scheduled_for(self) -> datetime:
+        return self.claim.scheduled_for
+
+    def take_payload(self) -> Payload:
+        """Parse the payload and let go of it, so that a waiting firing holds little memory."""
+        text, self.text = self.text, ""
+        payload = loads(text)
+        if not isinstance(payload, dict):
+            raise BadInput("must be a JSON object")
+        return payload
+
+    def begin(self) -> bool:
+        """Call this last thing before acting. If it says no, the firing has ended: do nothing."""
+        now = monotonic()
+        with _deciding:
+            if not self.status and now < self.claim.lease.until:
+                self.began = now
+                return True
+        self.withdraw("failed", "never started: its daemon was out of touch", hand_back=True)
+        return False
+
+    def end(self, status: str, error: str | None = None, detail: str | None = None) -> None:
+        """State the outcome. The first one stands."""
+        with _deciding:
+            if self.status:
+                return
+            self.status = status
+        self._report(error, detail)
+
+    def fail(self, error: BaseException) -> None:
+        """End it with what its handler raised."""
+        if isinstance(error, Failed | Unknown):
+            self.end("failed" if isinstance(error, Failed) else "unknown", *error.args[:2])
+        elif isinstance(error, BadInput):
+            self.end("failed", f"bad payload: {error}")
+        else:
+            self.end("failed", describe(error))
+
+    def withdraw(self, status: str, error: str, *, hand_back: bool = False) -> bool:
+        """End it only if its action has not begun; then it never will."""
+        with _deciding:
+            if self.status or self.began:
+                return False
+            self.status = status
+        self.handed_back = hand_back
+        self._report(error, None)
+        return True
+
+    def cancel(self, by: str) -> None:
+        """Ask it to stop. What comes of that is for its handler to say."""
+        if self.cancelled or self.withdraw("failed", f"cancelled by {by} before it started"):
+            return
+        self.cancelled_at = self.alarm = monotonic()
+        self.cancelled = by
+        if self.on_cancel:
+            self.on_cancel(self)
+
+    def _report(self, error: str | None, detail: str | None) -> None:
+        self.error, self.detail, self.ended, self.alarm = error, detail, monotonic(), inf
+        self.claim.report(self)
+
+
+def describe(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:  # a user's exception may not even print
+        return type(error).__name__
+
+
+@dataclass
+class Context:
+    """What a daemon gives its handlers."""
+
+    daemon: str
+    database_url: str
+    workers: int
+    env: Mapping[str, str]
+    wake: Callable[[], None]  # call it when `accepting` may have turned true
+    installation: str = ""  # known before anything fires
+    # For `scheduler check`: each server a handler is set up for, and why it is not connected.
+    links: dict[str, str | None] = field(default_factory=dict)
+    _shared: dict[object, object] = field(default_factory=dict)
+
+    def shared(self, make: Callable[["Context"], T]) -> T:
+        """The daemon's one instance of something that several handlers use."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return cast(T, self._shared[make])
+
+
+class Handler:
+    """Performs one action type: with a blocking `run`, or, if it has a `capacity`, with `start`."""
+
+    timeout: float = inf
+    # How many firings `start` may have in hand. None: `run` is called in the thread pool.
+    capacity: int | None = None
+    # How long it may take to confirm a cancellation before the record says `unknown`.
+    confirms_within: float = 0.0
+    # Given payloads that are due in a moment, so that it can connect ahead. Must not block.
+    prepare: Callable[[list[str]], None] | None = None
+
+    def check(self, payload: Payload) -> object:
+        """Raise BadInput, naming the key, if `payload` is wrong. Works without `open`."""
+        return None
+
+    def open(self, context: Context) -> None:
+        """Called once, before anything fires. Raises BadInput for a bad setting."""
+
+    def accepting(self) -> bool:
+        """False while more firings could not start promptly."""
+        return True
+
+    def run(self, firing: Firing) -> str | None:
+        """Check `firing.payload`, act if `firing.begin()` allows, and return the detail."""
+        raise NotImplementedError
+
+    def start(self, firings: list[Firing]) -> None:
+        """Must not block, and must see to it that each firing ends."""
+        raise NotImplementedError
+
+    def tidy(self) -> None:
+        """Called about once a second. Must not block."""

@@ -1,0 +1,106 @@
+"""nats_publish: a notification, or a signed request that waits for its acknowledgement."""
+
+import json
+from contextlib import suppress
+
+from handlers import Context, Firing, Handler
+from handlers.bridge import Bridge
+from handlers.connections import Errand, briefly
+from handlers.message import Message, check_headers, check_subject, headers_for
+from handlers.payload import Payload, body_text, dumps, refuse_unknown, text_at
+from handlers.report import LIMIT
+from handlers.signing import Signer
+from sql import BadInput
+from sql.session import Session
+
+ACTION = "nats_publish"
+
+_KEYS = frozenset({"subject", "receiver", "body", "headers"})
+
+
+def check_receiver(receiver: str) -> None:
+    if not 0 < len(receiver) <= 200 or not receiver.isprintable():
+        raise BadInput("'receiver' must be a name of 1 to 200 printable characters")
+
+
+class NatsPublish(Handler):
+    timeout = 5.0
+    capacity = 10_000
+
+    def check(self, payload: Payload) -> None:
+        refuse_unknown(payload, _KEYS)
+        check_subject("subject", text_at(payload, "subject"))
+        if "receiver" in payload:
+            check_receiver(text_at(payload, "receiver"))
+        if "headers" in payload:
+            check_headers(payload["headers"])
+
+    def open(self, context: Context) -> None:
+        self.context = context
+        self.service = context.env.get("SCHEDULER_SERVICE_NAME") or "scheduler"
+        self.bridge = context.shared(Bridge)
+        self.signing: Errand[tuple[str, Message]] = Errand(context, "keys", self._sign)
+
+    def accepting(self) -> bool:
+        return self.bridge.accepting() and self.signing.batches.qsize() < 2
+
+    def tidy(self) -> None:
+        self.signing.connections.tidy()
+
+    def start(self, firings: list[Firing]) -> None:
+        notifications, requests = [], {}
+        for firing in firings:
+            try:
+                payload = firing.take_payload()
+                self.check(payload)
+                headers = headers_for(firing, self.context.installation, payload.get("headers", {}))
+                body = body_text(payload.get("body", payload)).encode()
+            except Exception as error:
+                firing.fail(error)
+                continue
+            message = Message(firing, payload["subject"], headers, body)
+            if "receiver" in payload and not self.bridge.down:
+                requests[firing] = payload["receiver"], message
+            elif "receiver" in payload:
+                firing.end("failed", f"never sent: {self.bridge.down}")
+            else:
+                notifications.append(message)
+        self.bridge.send(notifications)
+        if requests:
+            self.signing.batches.put(requests)
+
+    def _sign(self, session: Session, requests: dict[Firing, tuple[str, Message]]) -> None:
+        """Keys are read for each batch, so that a replaced one is used from the next request on."""
+        # Sorted, so that two daemons making the same new keys cannot deadlock.
+        receivers = sorted({receiver for receiver, _ in requests.values()})
+        keys = session.parse(session.run(session.query("receiver_keys", receivers), briefly())[0])
+        signers = {name: Signer(self.service, name, key) for name, key in keys.items()}
+        for receiver, message in requests.values():
+            signers[receiver].sign(message)
+            message.on_reply = _acknowledged
+        self.bridge.send([message for _, message in requests.values()])
+
+
+def _acknowledged(firing: Firing, headers: dict[str, str], body: bytes) -> None:
+    text = body[: LIMIT + 4].decode(errors="replace")
+    if headers.get("status") == "503" and not body:
+        firing.end("failed", "no responders: nobody is subscribed to the subject")
+    elif reason := _refusal(headers, body):
+        firing.end("failed", reason, text or None)
+    else:
+        firing.end("succeeded", None, text or None)
+
+
+def _refusal(headers: dict[str, str], body: bytes) -> str | None:
+    for name in ("nats-service-error", "x-error"):
+        if name in headers:
+            code = headers.get("nats-service-error-code")
+            return (headers[name] or "the receiver gave no reason") + (f" ({code})" if code else "")
+    with suppress(ValueError, RecursionError):
+        reply = json.loads(body.decode("utf-8-sig", "replace"), strict=False) if body else None
+        if isinstance(reply, dict) and (error := reply.get("error")):
+            return error if isinstance(error, str) else dumps(error)
+    return None
+
+
+HANDLER = NatsPublish

@@ -1,0 +1,858 @@
+"""When: the next occurrence of a schedule, the loop that claims what is due, and the thread pool.
+
+`python scheduler.py` runs the daemon from environment settings.
+"""
+
+import gc
+import os
+import re
+import secrets
+import select
+import signal
+import socket
+import sys
+import threading
+import zoneinfo
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta, tzinfo
+from functools import lru_cache
+from math import ceil, inf
+from queue import Empty, SimpleQueue
+from time import monotonic, sleep
+from typing import Any, NamedTuple, NoReturn
+
+import psycopg
+from croniter import CroniterBadDateError, croniter
+
+from handlers import THREAD_PREFIX, Claim, Context, Firing, Handler, Lease, registry, spawn
+from handlers.report import Outage, Outcome, clean, log, log_outcomes, start_logging
+from sql import BadInput, Unusable, conninfo, schema
+from sql.ledger import POOLED, Ledger
+
+VERSION = "0.1.0"
+
+# Schedules. Instants are whole seconds since the epoch, so no comparison depends on a zone.
+
+_UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_DURATION = re.compile(
+    r"(\d{1,12}(?:\.\d+)?) *(ms|w(?:eeks?)?|d(?:ays?)?|h(?:ours?)?"
+    r"|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) *",
+    re.ASCII,
+)
+_MACROS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_EPOCH = datetime(1970, 1, 1)
+
+
+def parse_duration(field: str, text: str) -> float:
+    """Seconds in text such as 90s, 1h30m or 30 days."""
+    lower = text.strip().lower()
+    if not lower or len(lower) > 100 or _DURATION.sub("", lower):
+        raise BadInput(f"{field}: {text[:40]!r} is no duration; write it like 90s, 1h30m or 7d")
+    parts = _DURATION.findall(lower)
+    seconds = sum(float(n) * _UNITS.get(unit, _UNITS[unit[0]]) for n, unit in parts)
+    if seconds > 36525 * 86400:
+        raise BadInput(f"{field}: longer than 100 years")
+    return round(seconds, 6)
+
+
+def parse_zone(name: str) -> tzinfo:
+    try:
+        return UTC if name == "UTC" else zoneinfo.ZoneInfo(name)
+    except (LookupError, ValueError, OSError):
+        raise BadInput(
+            f"timezone: unknown zone {name[:60]!r}; use an IANA name such as Europe/Berlin"
+        ) from None
+
+
+class Field(NamedTuple):
+    label: str
+    low: int
+    high: int
+    unit: str = ""
+    names: str = ""
+
+    def value(self, word: str) -> int:
+        if word.isascii() and word.isdigit():
+            top = 7 if self.label == "weekday" else self.high  # 7 is Sunday too
+            if not self.low <= int(word) <= top:
+                self.refuse(f"{word[:20]} is out of range; use {self.low}-{top}")
+            return int(word)
+        for number, name in enumerate(self.names.split(), self.low):
+            if word in (name, name[:3]):
+                return number
+        if re.fullmatch(r"[rh](\(.*)?|.*~.*", word):
+            self.refuse("is random, and random forms are not supported; pick a value")
+        self.refuse(f"{word[:20]!r} is not understood; use numbers, names, *, lists, ranges, steps")
+
+    def expand(self, items: list[str]) -> str:
+        """The values that `items` stand for, spelled out: croniter misreads some short forms."""
+        size, values = self.high - self.low + 1, set()
+        for item in items:
+            span, slash, step = item.partition("/")
+            if slash and not (step.isascii() and step.isdigit() and int(step)):
+                self.refuse(f"step {step[:20]!r} must be a number, 1 or more")
+            if slash and int(step) > size:
+                remedy = f"@every {step[:20]}{self.unit}" if self.unit else "a list"
+                self.refuse(f"step {step[:20]} is larger than the field; use {remedy}")
+            start, dash, end = span.partition("-")
+            first = self.low if span == "*" else self.value(start)
+            last = (
+                self.value(end)
+                if dash
+                else max(self.high, first)
+                if slash or span == "*"
+                else first
+            )
+            if slash and not dash and self.label == "weekday":
+                last = 7
+            stop = last + 1 + (size if last < first else 0)  # a range may wrap
+            values |= {(v - self.low) % size + self.low for v in range(first, stop, int(step or 1))}
+        return "*" if len(values) == size else ",".join(map(str, sorted(values)))
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise BadInput(f"schedule: {self.label} {problem}")
+
+
+_SECOND, _MINUTE = Field("second", 0, 59, "s"), Field("minute", 0, 59, "m")
+_HOUR, _DAY = Field("hour", 0, 23, "h"), Field("day of month", 1, 31, "d")
+_MONTH = Field(
+    *("month", 1, 12, ""),
+    "january february march april may june july august september october november december",
+)
+_WEEKDAY = Field("weekday", 0, 6, "", "sunday monday tuesday wednesday thursday friday saturday")
+
+
+class Schedule:
+    """A parsed schedule in its zone. Not for use by two threads at once."""
+
+    def __init__(self, text: str, timezone: str = "UTC") -> None:
+        if len(text) > 1000:
+            raise BadInput("schedule: longer than 1,000 characters")
+        self.zone = parse_zone(timezone)
+        self.every = 0
+        self.once: int | None = None
+        self.wall_clock = False
+        self.crons: list[croniter] = []
+        text = " ".join(text.lower().split())
+        word, _, rest = text.partition(" ")
+        if word == "@every" or re.fullmatch(r"\d+ seconds?", text):
+            seconds = parse_duration("schedule", rest if word == "@every" else text)
+            if seconds < 1 or seconds % 1:
+                raise BadInput("schedule: an interval must be whole seconds, 1 s at least")
+            self.every = int(seconds)
+        elif word == "@at":
+            self.once = self._parse_instant(rest)
+        elif word.startswith("@") and text not in _MACROS:
+            problem = "@reboot is not a time" if word == "@reboot" else f"{text[:40]!r} is no macro"
+            raise BadInput(f"schedule: {problem}; use {', '.join(_MACROS)}, @every or @at")
+        else:
+            self._parse_fields(_MACROS.get(text, text).split())
+
+    def after(self, instant: float) -> int | None:
+        """The first occurrence later than `instant`, if there is one."""
+        instant = int(instant // 1)
+        if self.every:
+            return instant - instant % self.every + self.every
+        if self.once is not None:
+            return self.once if self.once > instant else None
+        local = datetime.fromtimestamp(instant, self.zone)
+        starts = [local.replace(tzinfo=None, fold=0)]
+        if self.wall_clock and (repeat := int(local.replace(fold=1).timestamp()) - instant):
+            # The clock is about to go back, and earlier wall times will come again.
+            change = self._change(instant, instant + repeat)
+            starts.append(self._wall(change) - timedelta(seconds=1))
+        found = [self._search(start, instant) for start in starts]
+        return min((at for at in found if at is not None), default=None)
+
+    def first(self, instant: float) -> int:
+        """As `after`, for a schedule that is being set: it must have an occurrence."""
+        found = self.after(instant)
+        if found is None and self.once is not None:
+            raise BadInput("schedule: that instant is in the past; name one to come")
+        if found is None:
+            raise BadInput("schedule: it can never fire; check the day of month, month and weekday")
+        return found
+
+    def latest(self, due: int, now: float) -> tuple[int, int | None]:
+        """The last occurrence from `due` up to `now`, and the one after it.
+
+        By bisection, so a month's outage costs a few dozen steps whatever the schedule.
+        """
+        bound = int(now)
+        while (following := self.after(due)) is not None and following <= now:
+            middle = (following + bound) // 2
+            probe = self.after(middle)
+            due, bound = (
+                (probe, bound) if probe is not None and probe <= now else (following, middle)
+            )
+        return due, following
+
+    def _search(self, wall: datetime, instant: int) -> int | None:
+        """croniter sees only naive wall time: given a zone, it mishandles clock changes."""
+        for _ in range(4000):  # bounds a schedule that only ever falls into gaps
+            matches = []
+            for cron in self.crons:
+                with suppress(CroniterBadDateError):
+                    matches.append(cron.get_next(float, (wall - _EPOCH).total_seconds()))
+            if not matches:
+                break
+            wall = _EPOCH + timedelta(seconds=min(matches))
+            first, second = self._passes(wall)
+            if first > second:  # in a gap
+                first = self._change(second, first)
+                if self.wall_clock:
+                    wall = self._wall(first) - timedelta(seconds=1)
+                    continue
+            if first > instant:
+                return first
+            if self.wall_clock and second > instant:
+                return second
+        return None
+
+    def _passes(self, wall: datetime) -> tuple[int, int]:
+        """When the clock shows `wall` first and last; in a gap, the two are reversed."""
+        local = wall.replace(tzinfo=self.zone)
+        return int(local.timestamp()), int(local.replace(fold=1).timestamp())
+
+    def _wall(self, instant: int) -> datetime:
+        return datetime.fromtimestamp(instant, self.zone).replace(tzinfo=None, fold=0)
+
+    def _change(self, before: int, after: int) -> int:
+        """The instant at which the clock changes, between two that lie on either side of it."""
+
+        def offset(instant: int) -> timedelta | None:
+            return datetime.fromtimestamp(instant, self.zone).utcoffset()
+
+        new = offset(after)
+        return before + bisect_left(range(before, after), True, key=lambda at: offset(at) == new)
+
+    def _parse_instant(self, text: str) -> int:
+        try:
+            if not re.match(r"\d{4}-\d\d-\d\d($|[t ]\d\d:\d\d)", text):
+                raise ValueError
+            at = datetime.fromisoformat(text.upper())
+            if at.tzinfo:
+                return ceil(at.astimezone(self.zone).timestamp())
+            first, second = self._passes(at)
+        except (ValueError, OverflowError):
+            raise BadInput("schedule: write @at like @at 2030-03-01T03:00") from None
+        return self._change(second, first) if first > second else first + bool(at.microsecond)
+
+    def _parse_fields(self, fields: list[str]) -> None:
+        if len(fields) not in (5, 6):
+            raise BadInput(
+                f"schedule: {len(fields)} fields; write five (minute hour day month weekday), "
+                "or six with seconds first"
+            )
+        second, minute, hour, day, month, weekday = ["0", *fields][-6:]
+        if month == "?":
+            _MONTH.refuse("cannot be ?; six fields have seconds first and no year")
+        if day == "?" and re.search(r"(^|[,-])\d", weekday):
+            _WEEKDAY.refuse("is a number beside ?, and Quartz numbers days differently; use a name")
+        day, weekday = ("*" if field == "?" else field for field in (day, weekday))
+        self.wall_clock = "*" in (minute[0], hour[0])
+        time = " ".join(
+            field.expand(text.split(","))
+            for field, text in ((_SECOND, second), (_MINUTE, minute), (_HOUR, hour))
+        )
+        months = _MONTH.expand(month.split(","))
+
+        items = day.split(",")
+        plain = [item for item in items if item not in ("l", "$")]
+        days = [_DAY.expand(plain)] * bool(plain) + ["L"] * (plain != items)
+        plain, weekdays = [], []
+        for item in weekday.split(","):
+            if not (nth := re.fullmatch(r"(\w+)(?:#(.*)|l)", item)):
+                plain.append(item)
+            elif nth[2] not in (None, "1", "2", "3", "4", "5"):
+                _WEEKDAY.refuse("may have only #1 to #5")
+            else:
+                number = _WEEKDAY.value(nth[1]) % 7
+                weekdays.append(f"{number}#{nth[2]}" if nth[2] else f"L{number}")
+        weekdays = [*dict.fromkeys(weekdays)] + [_WEEKDAY.expand(plain)] * bool(plain)
+
+        # Debian's rule: both must match if either starts with *, and otherwise one is enough.
+        if "*" in (day[0], weekday[0]):
+            dates = [(d, w) for d in days for w in weekdays]
+        else:
+            dates = [(d, "*") for d in days] + [("*", w) for w in weekdays]
+        self.crons = [
+            croniter(f"{time} {d} {months} {w}", 0, day_or=False, second_at_beginning=True)
+            for d, w in dates
+        ]
+
+
+parse_schedule = lru_cache(maxsize=1024)(Schedule)
+
+
+def plan(group: list[Any], now: float) -> dict[str, Any]:
+    """What becomes of a group of locked jobs: the "claim" query's input, from a row of "due"."""
+    jobs, text, timezone, at, request, pending = group
+    if request:
+        return {"jobs": jobs, "request": request, "occurrence": at}
+    try:
+        schedule = parse_schedule(text, timezone)
+        if pending:
+            # A one-time job that is resumed or thawed too late is done, not invalid.
+            return {
+                "jobs": jobs,
+                "next_at": (schedule.after if schedule.once else schedule.first)(at),
+            }
+        occurrence, following = schedule.latest(at, now)
+    except Exception as error:  # whatever a row holds, the other jobs go on
+        reason = str(error) if isinstance(error, BadInput) else f"schedule: {error!r}"
+        return {"jobs": jobs, "occurrence": now, "invalid": clean(reason)}
+    due_since = at if occurrence != at else None
+    return {"jobs": jobs, "occurrence": occurrence, "due_since": due_since, "next_at": following}
+
+
+# Settings
+
+
+@dataclass(frozen=True)
+class Settings:
+    env: Mapping[str, str]
+    database_url: str
+    workers: int
+    drain: float
+    retention: float
+    log_format: str
+
+    @classmethod
+    def read(cls, env: Mapping[str, str]) -> "Settings":
+        """From SCHEDULER_* variables; the command line passes its options as such."""
+
+        def get(name: str, default: str) -> str:
+            return env.get(f"SCHEDULER_{name}", "").strip() or default
+
+        url, workers, drain = get("DATABASE_URL", ""), get("WORKERS", "32"), get("DRAIN", "30s")
+        conninfo(url)
+        if not re.fullmatch(r"[0-9]{1,4}", workers) or not 1 <= int(workers) <= 1000:
+            raise BadInput("workers: must be a number from 1 to 1000")
+        # No bare number here: 30, meant as days and read as seconds, would delete the history.
+        retention = parse_duration("retention", get("RETENTION", "30d"))
+        if retention < 1:
+            raise BadInput("retention: must be 1s or more")
+        if (log_format := get("LOG_FORMAT", "text")) not in ("text", "json"):
+            raise BadInput("log-format: must be text or json")
+        seconds = parse_duration("drain", drain + "s" * drain[-1].isdigit())
+        return cls(env, url, int(workers), seconds, retention, log_format)
+
+
+# The thread pool. All times from here on are seconds.
+
+SILENCE = 15.0  # a daemon that is silent for this long may be taken for dead
+BATCH = 1000  # the most firings of one type in a claim
+BATCH_BYTES = 4 << 20  # and the most payload
+LINGER = 0.02  # how long an outcome may wait for others, to be stored with them
+TICK = 0.02  # how often firings in hand are looked at
+QUEUE_LIMIT = 0.1 - TICK  # a firing that finds no worker in this time is handed back
+AHEAD = 0.25  # how early a handler is told of the next occurrence
+RETRY = 0.25  # how often it asks for due jobs that someone else has locked
+
+
+class Lane:
+    """One handler, the firings it holds, and its threads if it blocks."""
+
+    def __init__(self, handler: Handler, workers: int) -> None:
+        self.handler = handler
+        self.workers = workers
+        self.held: set[Firing] = set()
+        self.queue: SimpleQueue[Firing] = SimpleQueue()
+        self.threads = 0
+        self.finishes: deque[float] = deque(maxlen=BATCH)
+
+    def room(self) -> int:
+        """How many more firings could start promptly."""
+        if not self.handler.accepting():
+            return 0
+        return max(0, min(BATCH, self._limit() - len(self.held)))
+
+    def hungry(self) -> bool:
+        """Whether a claim is worth its round trips now, or would be a larger one in a moment."""
+        room = self.room()
+        if self.handler.capacity:
+            return room > 0
+        return room > 0 and self.queue.qsize() <= room // 2
+
+    def give(self, firings: list[Firing]) -> None:
+        self.held.update(firings)
+        if self.handler.capacity:
+            self.handler.start(firings)
+            return
+        for firing in firings:
+            firing.queued = True
+            self.queue.put(firing)
+        while self.threads < min(self.workers, len(self.held)):
+            self.threads += 1
+            spawn("worker", self._work)
+
+    def _limit(self) -> int:
+        if self.handler.capacity:
+            return self.handler.capacity
+        # Besides one per worker, as many as the pool has lately finished in half the queue limit.
+        horizon = monotonic() - QUEUE_LIMIT / 2
+        while self.finishes and self.finishes[0] < horizon:
+            self.finishes.popleft()
+        return self.workers + len(self.finishes)
+
+    def _work(self) -> None:
+        while True:
+            firing = self.queue.get()
+            firing.since, firing.queued = monotonic(), False
+            if firing.status:
+                continue
+            try:
+                firing.payload = firing.take_payload()
+                firing.end("succeeded", None, self.handler.run(firing))
+            except BaseException as error:  # even SystemExit fails only its own firing
+                firing.fail(error)
+            self.finishes.append(monotonic())
+
+
+# The loop
+
+
+class Daemon:
+    """The loop's thread talks to the database. The main thread keeps time and never blocks."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.id = secrets.token_hex(6)
+        self.started = monotonic()
+        self.context = Context(
+            self.id, settings.database_url, settings.workers, settings.env, self._wake
+        )
+        handlers = registry.load(settings.env)
+        self.lanes = {action: Lane(h, settings.workers) for action, h in handlers.items()}
+        self.missing = Lane(registry.Missing(handlers), 0)
+
+        # For the command line's metrics and service notifications; all are called by the loop.
+        self.on_outcomes: list[Callable[[list[Outcome]], None]] = [log_outcomes]
+        self.on_turn: list[Callable[[], None]] = []
+        self.connected = False
+        self.stopping = False
+
+        self.exit_code = 0
+        self.events: SimpleQueue[str] = SimpleQueue()  # to the main thread
+        self.drained = False
+        self.bell, self.bell_push = socket.socketpair()  # to the loop
+        self.rung = False
+        self.ended: deque[Firing] = deque()  # outcomes, from any thread
+        self.unstored: list[Firing] = []
+        self.notes: deque[tuple[Firing, str | None, str | None]] = deque()
+        self.outage = Outage("the database")
+        self.in_doubt: float | None = None  # when the claim was made whose commit is unconfirmed
+
+        self.lease = Lease(inf)
+        self.offset = 0.0  # the database's clock, less monotonic()
+        self.waiting: set[str] = set()  # action types with something due
+        self.next: dict[str, float] = {}  # their next occurrences, by the database's clock
+        self.prepared: dict[str, float] = {}
+        self.told_links: dict[str, str | None] = {}
+        self.pending = False
+        self.retry_at = self.beat_at = self.bury_from = self.chores_at = 0.0
+        self.pruned_to, self.prune_at, self.sweep_at = 0, 0.0, 0.0
+
+    def in_flight(self) -> list[Firing]:
+        return [f for lane in self.lanes.values() for f in lane.held.copy() if not f.status]
+
+    def run(self) -> int:
+        """Work until stopped, and return the exit code. Threads may remain: end with `leave`."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.events.put("signal"))
+        threading.excepthook = self._thread_died
+        # A thread back from the network waits this long for the interpreter, at every call.
+        sys.setswitchinterval(0.001)
+        for lane in self.lanes.values():
+            lane.handler.open(self.context)
+        gc.freeze()
+        gc.set_threshold(20_000)
+        log.info("daemon %s (version %s) performs %s", self.id, VERSION, ", ".join(self.lanes))
+        spawn("loop", self._loop)
+
+        event = self._watch(inf)
+        self.stopping = True
+        if event == "signal" or event == "unusable":
+            log.info("stopping; %d firings in flight", len(self.in_flight()))
+            self._watch(self.settings.drain, until_idle=True)
+        for firing in self.in_flight():
+            firing.cancel("shutdown")
+        self._watch(3, until_idle=True)
+        for firing in self.in_flight():
+            firing.end("unknown", f"cancelled by {firing.cancelled}, and not seen to stop")
+        self.drained = True
+        self._wake()
+        if self._watch(3) != "stopped":
+            for f in [*self.unstored, *self.ended]:
+                log.error("%s: firing %d %s, which could not be stored", f.job_name, f.id, f.status)
+        log.info("stopped")
+        return self.exit_code
+
+    def _watch(self, seconds: float, *, until_idle: bool = False) -> str:
+        """Enforce time limits until an event comes, `seconds` pass, or nothing is in flight."""
+        deadline, tidy_at = monotonic() + seconds, 0.0
+        while (now := monotonic()) < deadline and not (until_idle and not self.in_flight()):
+            for lane in self.lanes.values():
+                for firing in [f for f in list(lane.held) if f.alarm <= now]:
+                    self._look_at(firing, lane.handler, now)
+                if now >= tidy_at:
+                    lane.handler.tidy()
+            tidy_at = now + 1 if now >= tidy_at else tidy_at
+            with suppress(Empty):
+                event = self.events.get(timeout=TICK if self.stopping or self._busy() else 1)
+                if event != "busy":
+                    return event
+        return ""
+
+    def _look_at(self, firing: Firing, handler: Handler, now: float) -> None:
+        queued, age = firing.queued, now - firing.since
+        firing.alarm = now if queued else min(now + 0.25, firing.since + firing.claim.timeout)
+        if queued:
+            if age > QUEUE_LIMIT or self.stopping:
+                firing.withdraw(
+                    "skipped", "no worker was free, and the job moved on", hand_back=True
+                )
+            return
+        if age >= firing.claim.timeout:
+            firing.cancel("timeout")
+        if now > firing.claim.start_by:
+            firing.withdraw("skipped", "grace: it could not start in time")
+        error, detail = None, firing.detail if age > 0.2 else None
+        if firing.cancelled and now - firing.cancelled_at >= handler.confirms_within:
+            error = f"cancelled by {firing.cancelled}, and not seen to stop"
+        if (error, detail) != firing.noted and not firing.status:
+            firing.noted = error, detail
+            self.notes.append((firing, error, detail))
+            self._wake()
+
+    def _thread_died(self, death: threading.ExceptHookArgs) -> None:
+        name = death.thread.name if death.thread else ""
+        log.critical("thread %r died", name, exc_info=death.exc_value)
+        if name.startswith(THREAD_PREFIX):
+            self.exit_code = 1
+            self.events.put("died")
+
+    def _busy(self) -> bool:
+        return any(lane.held for lane in self.lanes.values())
+
+    def _report(self, firing: Firing) -> None:
+        self.ended.append(firing)
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self.rung:
+            self.rung = True
+            self.bell_push.send(b"!")
+
+    def _loop(self) -> None:
+        while not self.drained or self.ended or self.unstored or self.connected:
+            for call in self.on_turn:
+                call()
+            ledger = None
+            try:
+                ledger = Ledger(self.settings.database_url, self.id, SILENCE)
+                self._serve(ledger)
+            except Unusable as error:
+                self._give_up(error)
+                break
+            except psycopg.Error as error:
+                # While it starts, each new cause is news: a wrong password after "refused", say.
+                self.outage.began(str(error), retell=not self.context.installation)
+                self.bury_from = inf
+                sleep(0.5 if self.outage.causes and not self.connected else 0.05)
+            finally:
+                self.connected = False
+                if ledger:
+                    ledger.session.close()
+        while not self.drained:
+            sleep(TICK)
+        self.events.put("stopped")
+
+    def _give_up(self, error: Unusable) -> None:
+        if not self.exit_code:
+            log.critical("%s", error)
+            self.exit_code, self.stopping = 1, True
+            self.events.put("unusable")
+
+    def _serve(self, ledger: Ledger) -> None:
+        if ledger.facts["superuser"] and not self.context.installation:
+            log.warning("connected as a superuser, so every job runs as one; use an ordinary role")
+        self.context.installation = ledger.facts["installation"]
+        ledger.run(end_old_sessions=(self.id, SILENCE * 1000))
+        self._close_own(ledger, "its outcome was lost in a failover or restore")
+        self._cycle(ledger)
+        self.connected = True
+        self.outage.ended()
+        while not self.drained:
+            for call in self.on_turn:
+                call()
+            if self._sleep(ledger):
+                self._cycle(ledger)
+            self._prepare(ledger)
+            self._chores(ledger)
+        self._cycle(ledger)
+        self._close_own(ledger, "its daemon stopped", sign_off=(self.id,))
+
+    def _beat(self) -> tuple[Any, ...]:
+        self.told_links = self.context.links.copy()
+        age = monotonic() - self.started
+        return self.id, socket.gethostname(), os.getpid(), VERSION, age, self.told_links
+
+    def _close_own(self, ledger: Ledger, error: str, **more: tuple[Any, ...]) -> None:
+        """The beat comes first: it waits until a transaction that we lost has ended either way."""
+        known = [f.id for lane in (*self.lanes.values(), self.missing) for f in lane.held]
+        own = self.id, known + [f.id for f in self.unstored], self.in_doubt, error
+        ledger.run(begin=(), beat=self._beat(), close_own=own, **more, commit=())
+        self.in_doubt = None
+
+    def _lane(self, action: str) -> Lane:
+        return self.lanes.get(action, self.missing)
+
+    def _collect(self) -> None:
+        while self.ended:
+            firing = self.ended.popleft()
+            self._lane(firing.claim.action).held.discard(firing)
+            self.unstored.append(firing)
+
+    def _sleep(self, ledger: Ledger) -> bool:
+        """Wait for something to do. Returns whether that is a cycle, rather than a chore."""
+        poll = select.poll()
+        poll.register(ledger.session.pgconn.socket, select.POLLIN)
+        poll.register(self.bell, select.POLLIN)
+        while True:
+            # With outcomes in hand it looks again shortly, and is not woken for each further one.
+            self.rung = bool(self.unstored)
+            self._collect()
+            now = monotonic()
+            cycle_at = self._next_cycle(now)
+            chore_at = min(self.chores_at, self.prune_at, *self._to_prepare().values())
+            if ledger.heard() or cycle_at <= now:
+                return True
+            if chore_at <= now or self.drained:
+                return False
+            pause = min(cycle_at, chore_at) - now
+            pause = min(pause, 0.002 if self.unstored else 0.1 if self.waiting else pause)
+            if pause < 0.001:
+                sleep(pause)
+            # poll() rounds up, and may overshoot by a thousandth.
+            elif any(fd == self.bell.fileno() for fd, _ in poll.poll(max(1, int(pause * 998)))):
+                self.bell.recv(4096)
+
+    def _next_cycle(self, now: float) -> float:
+        times = [self.beat_at]
+        if self.notes or self.context.links != self.told_links:
+            times.append(now)
+        if self.unstored:
+            times.append(self.unstored[0].ended + LINGER if self._busy() else now)
+        if not self.stopping:
+            times += [at - self.offset for at in self.next.values()]
+            if self.pending or any(self._lane(action).hungry() for action in self.waiting):
+                times.append(self.retry_at)
+        return min(times)
+
+    def _cycle(self, ledger: Ledger) -> None:
+        """One transaction, in two round trips: beat, store outcomes, lock what is due; claim it."""
+        self._collect()
+        steps = self._outcome_steps()
+        if not self.stopping:
+            rooms = {a: self._lane(a).room() for a in {*self.lanes, *self.waiting, *self.next}}
+            steps["due"] = {a: room for a, room in rooms.items() if room}, BATCH, BATCH_BYTES
+        asked_at = monotonic()
+        first = ledger.run(begin=(), beat=self._beat(), **steps)
+        beat, now = first["beat"], first["beat"]["now"]
+        if beat["backend"] != ledger.backend:
+            raise Unusable(POOLED)
+        try:
+            schema.refuse_newer(beat["schema"])
+        except Unusable as error:
+            self._give_up(error)
+
+        last: dict[str, tuple[Any, ...]] = {}
+        if "finish" in steps and first["finish"] < len(self.unstored):
+            last["correct"] = steps["finish"]
+        if first.get("due") and not self.stopping:
+            last["claim"] = self.id, [plan(group, now) for group in _once_each(first["due"])]
+        self.in_doubt = now
+        second = ledger.run(**last, commit=(), outlook=(now,))
+        self.in_doubt = None
+
+        outlook = second["outlook"]
+        self._keep_time(asked_at, now - asked_at, outlook["clock"] - monotonic())
+        self.waiting, self.next = set(outlook["waiting"]), outlook["next"]
+        self.pending = bool(outlook["pending"])
+        # What we asked for and did not get is locked by someone else: do not spin on it.
+        wanted = self.pending or self.waiting & steps.get("due", ({},))[0].keys()
+        self.retry_at = asked_at + RETRY if wanted and "claim" not in last else 0.0
+        claimed = second.get("claim", {})
+        self._start(claimed.get("started") or [])
+        if cancels := beat["cancel"]:
+            for firing in self.in_flight():
+                if by := cancels.get(str(firing.id)):
+                    firing.cancel(f"operator {by}")
+        self._stored(set(first.get("hand_back") or ()), claimed.get("refused") or [])
+
+    def _outcome_steps(self) -> dict[str, tuple[Any, ...]]:
+        steps: dict[str, tuple[Any, ...]] = {}
+        firings, offset = self.unstored, self.offset
+        if back := [f for f in firings if f.handed_back]:
+            steps["hand_back"] = self.id, [f.id for f in back], [f.job_name for f in back]
+        if self.notes:
+            notes = {
+                f: (e, d) for f, e, d in [self.notes.popleft() for _ in range(len(self.notes))]
+            }
+            rows = [
+                {"id": f.id, "name": f.job_name, "error": error, "detail": detail and clean(detail)}
+                for f, (error, detail) in notes.items()
+            ]
+            steps["annotate"] = self.id, rows
+        if firings:
+            steps["finish"] = (
+                self.id,
+                [f.id for f in firings],
+                [f.job_name for f in firings],
+                [int((f.began + offset) * 1e6) if f.began else None for f in firings],
+                [int((f.ended + offset) * 1e6) for f in firings],
+                [f.status for f in firings],
+                [f.error and clean(f.error) for f in firings],
+                [f.detail and clean(f.detail) for f in firings],
+            )
+        return steps
+
+    def _keep_time(self, beaten_at: float, at_most: float, at_least: float) -> None:
+        """Follow the database's clock, and renew the lease if it has not lapsed."""
+        offset = min(max(self.offset, at_least), at_most)
+        stepped = self.offset and abs(offset - self.offset) > 1
+        self.offset = offset
+        now = monotonic()
+        lapsed = now >= self.lease.until
+        if lapsed:
+            self.lease = Lease(0)
+        self.lease.until = beaten_at + SILENCE * 2 / 3
+        self.beat_at = beaten_at + SILENCE / 5
+        # After an outage or a step of the clock, the others look silent through no fault of theirs.
+        if lapsed or stepped or self.bury_from == inf:
+            self.bury_from = now + SILENCE
+
+    def _start(self, groups: list[list[Any]]) -> None:
+        was_busy, now = self._busy(), monotonic()
+        batches: dict[str, list[Firing]] = {}
+        for action, occurrence, manual, timeout, grace, ids, names, payloads in groups:
+            claim = Claim(
+                action,
+                datetime.fromtimestamp(occurrence, UTC),
+                manual,
+                float(timeout or self._lane(action).handler.timeout),
+                occurrence + float(grace or inf) - self.offset,
+                self.lease,
+                self._report,
+            )
+            batches.setdefault(action, []).extend(
+                [Firing(claim, i, n, p, now) for i, n, p in zip(ids, names, payloads, strict=True)]
+            )
+        for action, firings in batches.items():
+            self._lane(action).give(firings)
+        if batches and not was_busy:
+            self.events.put("busy")
+
+    def _stored(self, handed_back: set[int], refused: list[list[Any]]) -> None:
+        outcomes = [Outcome(*row) for row in refused] + [
+            Outcome(
+                *(f.id, f.job_name, f.claim.action, f.status, f.error),
+                f.began + self.offset - f.claim.scheduled_for.timestamp() if f.began else None,
+                f.ended - f.began if f.began else None,
+            )
+            for f in self.unstored
+            if f.id not in handed_back
+        ]
+        self.unstored = []
+        self._tell(outcomes)
+
+    def _to_prepare(self) -> dict[str, float]:
+        return {
+            action: at - self.offset - AHEAD
+            for action, at in self.next.items()
+            if self._lane(action).handler.prepare and self.prepared.get(action) != at
+        }
+
+    def _prepare(self, ledger: Ledger) -> None:
+        for action, at in self._to_prepare().items():
+            prepare = self._lane(action).handler.prepare
+            if prepare and at <= monotonic():
+                self.prepared[action] = self.next[action]
+                prepare(ledger.run(upcoming=(action, self.settings.workers))["upcoming"] or [])
+
+    def _chores(self, ledger: Ledger) -> None:
+        """Close dead daemons' firings and prune old ones, in small steps between the cycles."""
+        now, retention = monotonic(), self.settings.retention
+        if self.stopping:
+            self.chores_at = self.prune_at = inf
+        if now >= self.chores_at:
+            self.chores_at = now + SILENCE / 10
+            silent = ledger.run(drop_cancellations=(), silent_daemons=(SILENCE,))["silent_daemons"]
+            if silent and now >= self.bury_from:
+                closed = ledger.run(end_old_sessions=(self.id, SILENCE), bury=(SILENCE,))["bury"]
+                self._tell([Outcome(*row) for row in closed or ()])
+        if now >= self.prune_at:
+            if min(self.next.values(), default=inf) - self.offset - now < 0.03:
+                self.prune_at = now + 0.03  # not at the cost of an occurrence's punctuality
+                return
+            self.pruned_to, more = ledger.run(prune=(self.pruned_to, retention, BATCH))["prune"]
+            # Resting as long as it worked leaves the loop half its time. A backlog gets more.
+            rest = (monotonic() - now) * (4 if self.waiting else 1)
+            self.prune_at = monotonic() + (rest if more else min(retention / 10, 60))
+            if not more and now >= self.sweep_at:
+                # From the start again, for those that were kept as a job's latest.
+                self.pruned_to = 0 if self.sweep_at else self.pruned_to
+                self.sweep_at = now + min(retention, 86400)
+
+    def _tell(self, outcomes: list[Outcome]) -> None:
+        for call in self.on_outcomes if outcomes else ():
+            call(outcomes)
+
+
+def _once_each(groups: list[list[Any]]) -> list[list[Any]]:
+    """Leave a request for the next cycle if its job is in this one: overlap sees earlier claims."""
+    scheduled = [group for group in groups if not group[4]]
+    if len(scheduled) == len(groups):
+        return groups
+    taken = set(re.findall(r"\(.*?\)", "".join(group[0] for group in scheduled)))
+    requests = sorted((group for group in groups if group[4]), key=lambda group: -group[4])
+    return scheduled + [
+        g for job, g in {g[0][2:-2]: g for g in requests}.items() if job not in taken
+    ]
+
+
+def leave(code: int) -> NoReturn:
+    """Exit at once: a stuck handler, or a thread that it started, must not hold the process."""
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+def main() -> NoReturn:
+    try:
+        if sys.argv[1:] or os.environ.get("SCHEDULER_LOCAL") or os.environ.get("SCHEDULER_LISTEN"):
+            raise BadInput("for options, --local and --listen, use `scheduler run`")
+        settings = Settings.read(os.environ)
+        start_logging(settings.log_format)
+        leave(Daemon(settings).run())
+    except BadInput as error:
+        print(f"scheduler: {error}", file=sys.stderr)
+        leave(2)
+
+
+if __name__ == "__main__":
+    main()
