@@ -86,6 +86,6 @@ class Database:
     def has_daemon(self, daemon):
         assert daemon.process.poll() is None, daemon.log
         try:
-            return self.rows("SELECT FROM scheduler.daemons WHERE pid = %s", daemon.process.pid)
+            return self.rows("SELECT 1 FROM scheduler.daemons WHERE pid = %s", daemon.process.pid)
         except psycopg.errors.UndefinedTable:
             return False
