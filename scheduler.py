@@ -16,7 +16,7 @@ import zoneinfo
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
@@ -30,8 +30,8 @@ from croniter import CroniterBadDateError, croniter
 
 from handlers import THREAD_PREFIX, Claim, Context, Firing, Handler, Lease, registry, spawn
 from handlers.report import Outage, Outcome, clean, log, log_outcomes, start_logging
-from sql import BadInput, Unusable, conninfo, schema
-from sql.ledger import POOLED, Ledger
+from sql import BadInput, Unusable, conninfo
+from sql.ledger import Ledger
 
 VERSION = "0.1.0"
 
@@ -42,6 +42,10 @@ _DURATION = re.compile(
     r"(\d{1,12}(?:\.\d+)?) *(ms|w(?:eeks?)?|d(?:ays?)?|h(?:ours?)?"
     r"|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) *",
     re.ASCII,
+)
+# fromisoformat() alone takes typos, and the year 9999 overflows in some zones.
+_INSTANT = re.compile(
+    r"(?!9999)\d{4}-\d\d-\d\d([t ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(z|[-+](0\d|1[0-4])(:?[0-5]\d)?)?)?"
 )
 _MACROS = {
     "@hourly": "0 * * * *",
@@ -84,7 +88,7 @@ class Field(NamedTuple):
     names: str = ""
 
     def value(self, word: str) -> int:
-        if word.isascii() and word.isdigit():
+        if word.isdigit():
             top = 7 if self.label == "weekday" else self.high  # 7 is Sunday too
             if not self.low <= int(word) <= top:
                 self.refuse(f"{word[:20]} is out of range; use {self.low}-{top}")
@@ -101,7 +105,7 @@ class Field(NamedTuple):
         size, values = self.high - self.low + 1, set()
         for item in items:
             span, slash, step = item.partition("/")
-            if slash and not (step.isascii() and step.isdigit() and int(step)):
+            if slash and not (step.isdigit() and int(step)):
                 self.refuse(f"step {step[:20]!r} must be a number, 1 or more")
             if slash and int(step) > size:
                 remedy = f"@every {step[:20]}{self.unit}" if self.unit else "a list"
@@ -140,6 +144,8 @@ class Schedule:
     def __init__(self, text: str, timezone: str = "UTC") -> None:
         if len(text) > 1000:
             raise BadInput("schedule: longer than 1,000 characters")
+        if odd := re.search(r"[^\t-\r -~]", text):
+            raise BadInput(f"schedule: {odd[0]!a} is not plain ASCII; type the schedule afresh")
         self.zone = parse_zone(timezone)
         self.every = 0
         self.once: int | None = None
@@ -173,6 +179,8 @@ class Schedule:
             # The clock is about to go back, and earlier wall times will come again.
             change = self._change(instant, instant + repeat)
             starts.append(self._wall(change) - timedelta(seconds=1))
+        elif local.fold and not self.wall_clock:  # nothing fires until the second pass is over
+            starts = [self._wall(self._change(self._passes(starts[0])[0], instant) - 1)]
         found = [self._search(start, instant) for start in starts]
         return min((at for at in found if at is not None), default=None)
 
@@ -201,7 +209,7 @@ class Schedule:
 
     def _search(self, wall: datetime, instant: int) -> int | None:
         """croniter sees only naive wall time: given a zone, it mishandles clock changes."""
-        for _ in range(4000):  # bounds a schedule that only ever falls into gaps
+        for _ in range(100):  # bounds a schedule that only ever falls into gaps
             matches = []
             for cron in self.crons:
                 with suppress(CroniterBadDateError):
@@ -240,7 +248,7 @@ class Schedule:
 
     def _parse_instant(self, text: str) -> int:
         try:
-            if not re.match(r"\d{4}-\d\d-\d\d($|[t ]\d\d:\d\d)", text):
+            if not _INSTANT.fullmatch(text):
                 raise ValueError
             at = datetime.fromisoformat(text.upper())
             if at.tzinfo:
@@ -299,17 +307,17 @@ parse_schedule = lru_cache(maxsize=1024)(Schedule)
 
 def plan(group: list[Any], now: float) -> dict[str, Any]:
     """What becomes of a group of locked jobs: the "claim" query's input, from a row of "due"."""
-    jobs, text, timezone, at, request, pending = group
+    jobs, text, timezone, at, request, pending, last_claimed = group
     if request:
         return {"jobs": jobs, "request": request, "occurrence": at}
     try:
         schedule = parse_schedule(text, timezone)
+        if pending and schedule.once is not None and schedule.once <= at:
+            # It has no later occurrence to make up for this one, so the loss gets a record.
+            lost = last_claimed is None or last_claimed < schedule.once
+            return {"jobs": jobs, "occurrence": schedule.once if lost else None, "lapsed": True}
         if pending:
-            # A one-time job that is resumed or thawed too late is done, not invalid.
-            return {
-                "jobs": jobs,
-                "next_at": (schedule.after if schedule.once else schedule.first)(at),
-            }
+            return {"jobs": jobs, "next_at": schedule.first(at)}
         occurrence, following = schedule.latest(at, now)
     except Exception as error:  # whatever a row holds, the other jobs go on
         reason = str(error) if isinstance(error, BadInput) else f"schedule: {error!r}"
@@ -351,7 +359,7 @@ class Settings:
         return cls(env, url, int(workers), seconds, retention, log_format)
 
 
-# The thread pool. All times from here on are seconds.
+# The thread pool. Times are monotonic() unless they are said to be the database's.
 
 SILENCE = 15.0  # a daemon that is silent for this long may be taken for dead
 BATCH = 1000  # the most firings of one type in a claim
@@ -360,7 +368,7 @@ LINGER = 0.02  # how long an outcome may wait for others, to be stored with them
 TICK = 0.02  # how often firings in hand are looked at
 QUEUE_LIMIT = 0.1 - TICK  # a firing that finds no worker in this time is handed back
 AHEAD = 0.25  # how early a handler is told of the next occurrence
-RETRY = 0.25  # how often it asks for due jobs that someone else has locked
+RETRY = 0.25  # how often to ask for due jobs that someone else has locked
 
 
 class Lane:
@@ -378,17 +386,18 @@ class Lane:
         """How many more firings could start promptly."""
         if not self.handler.accepting():
             return 0
-        return max(0, min(BATCH, self._limit() - len(self.held)))
+        # Besides one per worker, as many as the pool has just finished in half the queue limit.
+        horizon = monotonic() - QUEUE_LIMIT / 2
+        while self.finishes and self.finishes[0] < horizon:
+            self.finishes.popleft()
+        limit = self.handler.capacity or self.workers + len(self.finishes)
+        return max(0, min(BATCH, limit - len(self.held)))
 
     def hungry(self) -> bool:
-        """Whether a claim is worth its round trips now, or would be a larger one in a moment."""
-        room = self.room()
-        if self.handler.capacity:
-            return room > 0
-        return room > 0 and self.queue.qsize() <= room // 2
+        """Whether a claim is worth its round trips now, rather than a larger one in a moment."""
+        return self.room() > 2 * self.queue.qsize()
 
-    def give(self, firings: list[Firing]) -> None:
-        self.held.update(firings)
+    def start(self, firings: list[Firing]) -> None:
         if self.handler.capacity:
             self.handler.start(firings)
             return
@@ -398,15 +407,6 @@ class Lane:
         while self.threads < min(self.workers, len(self.held)):
             self.threads += 1
             spawn("worker", self._work)
-
-    def _limit(self) -> int:
-        if self.handler.capacity:
-            return self.handler.capacity
-        # Besides one per worker, as many as the pool has lately finished in half the queue limit.
-        horizon = monotonic() - QUEUE_LIMIT / 2
-        while self.finishes and self.finishes[0] < horizon:
-            self.finishes.popleft()
-        return self.workers + len(self.finishes)
 
     def _work(self) -> None:
         while True:
@@ -425,212 +425,143 @@ class Lane:
 # The loop
 
 
-class Daemon:
-    """The loop's thread talks to the database. The main thread keeps time and never blocks."""
+class Clock:
+    """The database's clock as seen from here, and how long the last heartbeat is good for."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.id = secrets.token_hex(6)
-        self.started = monotonic()
-        self.context = Context(
-            self.id, settings.database_url, settings.workers, settings.env, self._wake
-        )
-        handlers = registry.load(settings.env)
-        self.lanes = {action: Lane(h, settings.workers) for action, h in handlers.items()}
-        self.missing = Lane(registry.Missing(handlers), 0)
-
-        # For the command line's metrics and service notifications; all are called by the loop.
-        self.on_outcomes: list[Callable[[list[Outcome]], None]] = [log_outcomes]
-        self.on_turn: list[Callable[[], None]] = []
-        self.connected = False
-        self.stopping = False
-
-        self.exit_code = 0
-        self.events: SimpleQueue[str] = SimpleQueue()  # to the main thread
-        self.drained = False
-        self.bell, self.bell_push = socket.socketpair()  # to the loop
-        self.rung = False
-        self.ended: deque[Firing] = deque()  # outcomes, from any thread
-        self.unstored: list[Firing] = []
-        self.notes: deque[tuple[Firing, str | None, str | None]] = deque()
-        self.outage = Outage("the database")
-        self.in_doubt: float | None = None  # when the claim was made whose commit is unconfirmed
-
+    def __init__(self) -> None:
+        self.offset = 0.0  # the database's time, less monotonic()
         self.lease = Lease(inf)
-        self.offset = 0.0  # the database's clock, less monotonic()
-        self.waiting: set[str] = set()  # action types with something due
-        self.next: dict[str, float] = {}  # their next occurrences, by the database's clock
-        self.prepared: dict[str, float] = {}
-        self.told_links: dict[str, str | None] = {}
-        self.pending = False
-        self.retry_at = self.beat_at = self.bury_from = self.chores_at = 0.0
-        self.pruned_to, self.prune_at, self.sweep_at = 0, 0.0, 0.0
+        self.beat_at = 0.0
+        self.trusted_from = 0.0  # from when the silence of others means something
 
-    def in_flight(self) -> list[Firing]:
-        return [f for lane in self.lanes.values() for f in lane.held.copy() if not f.status]
+    def set(self, asked_at: float, first_reading: float, last_reading: float) -> None:
+        """After a heartbeat. The clock was read once after `asked_at`, and once before now."""
+        now = monotonic()
+        offset = min(max(self.offset, last_reading - now), first_reading - asked_at)
+        stepped = self.offset and abs(offset - self.offset) > 1
+        if lapsed := now >= self.lease.until:
+            self.lease = Lease(0)
+        if stepped or lapsed or self.trusted_from == inf:
+            self.trusted_from = now + SILENCE
+        self.offset = offset
+        self.lease.until = asked_at + SILENCE * 2 / 3
+        self.beat_at = asked_at + SILENCE / 5
 
-    def run(self) -> int:
-        """Work until stopped, and return the exit code. Threads may remain: end with `leave`."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self.events.put("signal"))
-        threading.excepthook = self._thread_died
-        # A thread back from the network waits this long for the interpreter, at every call.
-        sys.setswitchinterval(0.001)
-        for lane in self.lanes.values():
-            lane.handler.open(self.context)
-        gc.freeze()
-        gc.set_threshold(20_000)
-        log.info("daemon %s (version %s) performs %s", self.id, VERSION, ", ".join(self.lanes))
-        spawn("loop", self._loop)
 
-        event = self._watch(inf)
-        self.stopping = True
-        if event == "signal" or event == "unusable":
-            log.info("stopping; %d firings in flight", len(self.in_flight()))
-            self._watch(self.settings.drain, until_idle=True)
-        for firing in self.in_flight():
-            firing.cancel("shutdown")
-        self._watch(3, until_idle=True)
-        for firing in self.in_flight():
-            firing.end("unknown", f"cancelled by {firing.cancelled}, and not seen to stop")
-        self.drained = True
-        self._wake()
-        if self._watch(3) != "stopped":
-            for f in [*self.unstored, *self.ended]:
-                log.error("%s: firing %d %s, which could not be stored", f.job_name, f.id, f.status)
-        log.info("stopped")
-        return self.exit_code
+class Chores:
+    """Closes dead daemons' firings and prunes old ones, in small steps between the cycles."""
 
-    def _watch(self, seconds: float, *, until_idle: bool = False) -> str:
-        """Enforce time limits until an event comes, `seconds` pass, or nothing is in flight."""
-        deadline, tidy_at = monotonic() + seconds, 0.0
-        while (now := monotonic()) < deadline and not (until_idle and not self.in_flight()):
-            for lane in self.lanes.values():
-                for firing in [f for f in list(lane.held) if f.alarm <= now]:
-                    self._look_at(firing, lane.handler, now)
-                if now >= tidy_at:
-                    lane.handler.tidy()
-            tidy_at = now + 1 if now >= tidy_at else tidy_at
-            with suppress(Empty):
-                event = self.events.get(timeout=TICK if self.stopping or self._busy() else 1)
-                if event != "busy":
-                    return event
-        return ""
+    def __init__(self, retention: float) -> None:
+        self.retention = retention
+        self.bury_at = self.prune_at = 0.0
+        self.pruned_to = 0
+        self.sweep_at = monotonic() + min(retention, 86400)
 
-    def _look_at(self, firing: Firing, handler: Handler, now: float) -> None:
-        queued, age = firing.queued, now - firing.since
-        firing.alarm = now if queued else min(now + 0.25, firing.since + firing.claim.timeout)
-        if queued:
-            if age > QUEUE_LIMIT or self.stopping:
-                firing.withdraw(
-                    "skipped", "no worker was free, and the job moved on", hand_back=True
-                )
+    def bury(self, ledger: Ledger, clock: Clock) -> list[Outcome]:
+        now = monotonic()
+        self.bury_at = now + SILENCE / 10
+        found = ledger.run(drop_cancellations=(), silent_daemons=(now + clock.offset, SILENCE))
+        if not (silent := found["silent_daemons"]) or now < clock.trusted_from:
+            return []
+        closed = ledger.run(fence=(silent,), bury=(silent, SILENCE))["bury"]
+        return [Outcome(*row) for row in closed or ()]
+
+    def prune(self, ledger: Ledger, *, busy: bool) -> None:
+        began = monotonic()
+        self.pruned_to, more = ledger.run(prune=(self.pruned_to, self.retention, BATCH))["prune"]
+        now = monotonic()
+        if more:  # it takes half of an idle loop's time, and a fifth of a busy one's
+            self.prune_at = now + (now - began) * (4 if busy else 1)
             return
-        if age >= firing.claim.timeout:
-            firing.cancel("timeout")
-        if now > firing.claim.start_by:
-            firing.withdraw("skipped", "grace: it could not start in time")
-        error, detail = None, firing.detail if age > 0.2 else None
-        if firing.cancelled and now - firing.cancelled_at >= handler.confirms_within:
-            error = f"cancelled by {firing.cancelled}, and not seen to stop"
-        if (error, detail) != firing.noted and not firing.status:
-            firing.noted = error, detail
-            self.notes.append((firing, error, detail))
-            self._wake()
+        self.prune_at = now + min(self.retention / 10, 60)
+        if now >= self.sweep_at:  # from the start again, for those kept as a job's latest
+            self.pruned_to, self.sweep_at = 0, now + min(self.retention, 86400)
 
-    def _thread_died(self, death: threading.ExceptHookArgs) -> None:
-        name = death.thread.name if death.thread else ""
-        log.critical("thread %r died", name, exc_info=death.exc_value)
-        if name.startswith(THREAD_PREFIX):
-            self.exit_code = 1
-            self.events.put("died")
 
-    def _busy(self) -> bool:
-        return any(lane.held for lane in self.lanes.values())
+class Loop:
+    """The thread that talks to the database: it sleeps, stores outcomes, claims, and starts."""
 
-    def _report(self, firing: Firing) -> None:
-        self.ended.append(firing)
-        self._wake()
+    def __init__(self, daemon: "Daemon") -> None:
+        self.daemon, self.id = daemon, daemon.id
+        self.started = monotonic()
+        self.clock = Clock()
+        self.chores = Chores(daemon.settings.retention)
+        self.outage = Outage("the database")
+        self.bell, self.bell_push = socket.socketpair()
+        self.rung = False
+        # Filled by other threads: outcomes, and firings at work that have something to tell.
+        self.ended: deque[Firing] = deque()
+        self.noted: deque[Firing] = deque()
+        self.unstored: list[Firing] = []
+        self.notes: set[Firing] = set()
+        self.links: dict[str, str | None] = {}  # as last stored
+        self.in_doubt: float | None = None  # the database's time of a claim not seen to commit
+        # What the last cycle left: the action types with something due, and their next occurrences
+        # in the database's time.
+        self.waiting: set[str] = set()
+        self.next: dict[str, float] = {}
+        self.prepared: dict[str, float] = {}
+        self.pending = False
+        self.retry_at = 0.0
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if not self.rung:
             self.rung = True
             self.bell_push.send(b"!")
 
-    def _loop(self) -> None:
-        while not self.drained or self.ended or self.unstored or self.connected:
-            for call in self.on_turn:
-                call()
-            ledger = None
+    def report(self, firing: Firing) -> None:
+        self.ended.append(firing)
+        self.wake()
+
+    def run(self) -> None:
+        daemon = self.daemon
+        while not daemon.drained or self.ended or self.unstored:
+            daemon.turn()
             try:
-                ledger = Ledger(self.settings.database_url, self.id, SILENCE)
-                self._serve(ledger)
+                with closing(Ledger(daemon.settings.database_url, self.id, SILENCE)) as ledger:
+                    self._serve(ledger)
             except Unusable as error:
-                self._give_up(error)
+                daemon.give_up(error)
                 break
             except psycopg.Error as error:
-                # While it starts, each new cause is news: a wrong password after "refused", say.
-                self.outage.began(str(error), retell=not self.context.installation)
-                self.bury_from = inf
-                sleep(0.5 if self.outage.causes and not self.connected else 0.05)
-            finally:
-                self.connected = False
-                if ledger:
-                    ledger.session.close()
-        while not self.drained:
-            sleep(TICK)
-        self.events.put("stopped")
-
-    def _give_up(self, error: Unusable) -> None:
-        if not self.exit_code:
-            log.critical("%s", error)
-            self.exit_code, self.stopping = 1, True
-            self.events.put("unusable")
+                # At start-up each new cause is news: a wrong password after "refused", say.
+                self.outage.began(str(error), retell=not daemon.context.installation)
+                self.clock.trusted_from = inf
+                was_connected, daemon.connected = daemon.connected, False
+                sleep(0.05 if was_connected else 0.5)
+        daemon.connected = False
 
     def _serve(self, ledger: Ledger) -> None:
-        if ledger.facts["superuser"] and not self.context.installation:
+        daemon, chores = self.daemon, self.chores
+        if ledger.facts["superuser"] and not daemon.context.installation:
             log.warning("connected as a superuser, so every job runs as one; use an ordinary role")
-        self.context.installation = ledger.facts["installation"]
-        ledger.run(end_old_sessions=(self.id, SILENCE * 1000))
+        daemon.context.installation = ledger.facts["installation"]
+        ledger.run(end_own_session=(self.id,))
         self._close_own(ledger, "its outcome was lost in a failover or restore")
+        # Before the first claim, or a daemon long dead would make its jobs overlap.
+        daemon.tell(chores.bury(ledger, self.clock))
         self._cycle(ledger)
-        self.connected = True
+        daemon.connected = True
         self.outage.ended()
-        while not self.drained:
-            for call in self.on_turn:
-                call()
+        while not daemon.drained or self.ended or self.unstored:
+            daemon.turn()
             if self._sleep(ledger):
                 self._cycle(ledger)
             self._prepare(ledger)
-            self._chores(ledger)
-        self._cycle(ledger)
+            now = monotonic()
+            if now >= chores.bury_at:
+                daemon.tell(chores.bury(ledger, self.clock))
+            if now >= chores.prune_at:
+                if min(self.next.values(), default=inf) - self.clock.offset < now + 0.03:
+                    chores.prune_at = now + 0.03  # not at the cost of an occurrence's punctuality
+                else:
+                    chores.prune(ledger, busy=bool(self.waiting))
         self._close_own(ledger, "its daemon stopped", sign_off=(self.id,))
-
-    def _beat(self) -> tuple[Any, ...]:
-        self.told_links = self.context.links.copy()
-        age = monotonic() - self.started
-        return self.id, socket.gethostname(), os.getpid(), VERSION, age, self.told_links
-
-    def _close_own(self, ledger: Ledger, error: str, **more: tuple[Any, ...]) -> None:
-        """The beat comes first: it waits until a transaction that we lost has ended either way."""
-        known = [f.id for lane in (*self.lanes.values(), self.missing) for f in lane.held]
-        own = self.id, known + [f.id for f in self.unstored], self.in_doubt, error
-        ledger.run(begin=(), beat=self._beat(), close_own=own, **more, commit=())
-        self.in_doubt = None
-
-    def _lane(self, action: str) -> Lane:
-        return self.lanes.get(action, self.missing)
-
-    def _collect(self) -> None:
-        while self.ended:
-            firing = self.ended.popleft()
-            self._lane(firing.claim.action).held.discard(firing)
-            self.unstored.append(firing)
 
     def _sleep(self, ledger: Ledger) -> bool:
         """Wait for something to do. Returns whether that is a cycle, rather than a chore."""
         poll = select.poll()
-        poll.register(ledger.session.pgconn.socket, select.POLLIN)
+        poll.register(ledger.socket, select.POLLIN)
         poll.register(self.bell, select.POLLIN)
         while True:
             # With outcomes in hand it looks again shortly, and is not woken for each further one.
@@ -638,86 +569,86 @@ class Daemon:
             self._collect()
             now = monotonic()
             cycle_at = self._next_cycle(now)
-            chore_at = min(self.chores_at, self.prune_at, *self._to_prepare().values())
+            chore_at = min(self.chores.bury_at, self.chores.prune_at, *self._to_prepare().values())
             if ledger.heard() or cycle_at <= now:
                 return True
-            if chore_at <= now or self.drained:
-                return False
-            pause = min(cycle_at, chore_at) - now
-            pause = min(pause, 0.002 if self.unstored else 0.1 if self.waiting else pause)
-            if pause < 0.001:
+            if chore_at <= now or self.daemon.drained:
+                return bool(self.unstored) and self.daemon.drained
+            longest = 0.002 if self.unstored else 0.1 if self.waiting else inf
+            pause = min(cycle_at - now, chore_at - now, longest)
+            if pause < 0.001:  # poll() counts in milliseconds, and may overshoot by a thousandth
                 sleep(pause)
-            # poll() rounds up, and may overshoot by a thousandth.
-            elif any(fd == self.bell.fileno() for fd, _ in poll.poll(max(1, int(pause * 998)))):
+            elif self.bell.fileno() in dict(poll.poll(max(1, int(pause * 998)))):
                 self.bell.recv(4096)
 
+    def _collect(self) -> None:
+        while self.ended:
+            firing = self.ended.popleft()
+            self.daemon.lane(firing.claim.action).held.discard(firing)
+            self.unstored.append(firing)
+        while self.noted:
+            self.notes.add(self.noted.popleft())
+
     def _next_cycle(self, now: float) -> float:
-        times = [self.beat_at]
-        if self.notes or self.context.links != self.told_links:
+        daemon, times = self.daemon, [self.clock.beat_at]
+        if self.notes or daemon.context.links != self.links:
             times.append(now)
         if self.unstored:
-            times.append(self.unstored[0].ended + LINGER if self._busy() else now)
-        if not self.stopping:
-            times += [at - self.offset for at in self.next.values()]
-            if self.pending or any(self._lane(action).hungry() for action in self.waiting):
+            times.append(self.unstored[0].ended + LINGER if daemon.busy() else now)
+        if not daemon.stopping:
+            times += [at - self.clock.offset for at in self.next.values()]
+            if self.pending or any(daemon.lane(action).hungry() for action in self.waiting):
                 times.append(self.retry_at)
         return min(times)
 
     def _cycle(self, ledger: Ledger) -> None:
-        """One transaction, in two round trips: beat, store outcomes, lock what is due; claim it."""
+        """One transaction in two round trips: beat, store outcomes, lock what is due; claim it."""
+        daemon = self.daemon
         self._collect()
         steps = self._outcome_steps()
-        if not self.stopping:
-            rooms = {a: self._lane(a).room() for a in {*self.lanes, *self.waiting, *self.next}}
-            steps["due"] = {a: room for a, room in rooms.items() if room}, BATCH, BATCH_BYTES
+        actions = set() if daemon.stopping else {*daemon.lanes, *self.waiting, *self.next}
+        rooms = {action: room for action in actions if (room := daemon.lane(action).room())}
         asked_at = monotonic()
-        first = ledger.run(begin=(), beat=self._beat(), **steps)
+        first = ledger.run(begin=(), beat=self._beat(), **steps, due=(rooms, BATCH, BATCH_BYTES))
         beat, now = first["beat"], first["beat"]["now"]
-        if beat["backend"] != ledger.backend:
-            raise Unusable(POOLED)
-        try:
-            schema.refuse_newer(beat["schema"])
-        except Unusable as error:
-            self._give_up(error)
+        if problem := ledger.problem(beat):
+            daemon.give_up(problem)
 
         last: dict[str, tuple[Any, ...]] = {}
-        if "finish" in steps and first["finish"] < len(self.unstored):
+        if first.get("finish", 0) < len(self.unstored):
             last["correct"] = steps["finish"]
-        if first.get("due") and not self.stopping:
+        if first["due"] and not daemon.stopping:
             last["claim"] = self.id, [plan(group, now) for group in _once_each(first["due"])]
         self.in_doubt = now
         second = ledger.run(**last, commit=(), outlook=(now,))
         self.in_doubt = None
 
-        outlook = second["outlook"]
-        self._keep_time(asked_at, now - asked_at, outlook["clock"] - monotonic())
+        outlook, claimed = second["outlook"], second.get("claim", {})
+        self.clock.set(asked_at, now, outlook["clock"])
+        self._start(claimed.get("started") or [])
         self.waiting, self.next = set(outlook["waiting"]), outlook["next"]
         self.pending = bool(outlook["pending"])
         # What we asked for and did not get is locked by someone else: do not spin on it.
-        wanted = self.pending or self.waiting & steps.get("due", ({},))[0].keys()
-        self.retry_at = asked_at + RETRY if wanted and "claim" not in last else 0.0
-        claimed = second.get("claim", {})
-        self._start(claimed.get("started") or [])
-        if cancels := beat["cancel"]:
-            for firing in self.in_flight():
-                if by := cancels.get(str(firing.id)):
-                    firing.cancel(f"operator {by}")
+        locked = not first["due"] and (self.pending or self.waiting & rooms.keys())
+        self.retry_at = asked_at + RETRY if locked else 0.0
+        for firing in daemon.in_flight() if beat["cancel"] else ():
+            if by := beat["cancel"].get(str(firing.id)):
+                firing.cancel(f"operator {by}")
         self._stored(set(first.get("hand_back") or ()), claimed.get("refused") or [])
+
+    def _beat(self) -> tuple[Any, ...]:
+        self.links = self.daemon.context.links.copy()
+        age = monotonic() - self.started
+        return self.id, socket.gethostname(), os.getpid(), VERSION, age, self.links
 
     def _outcome_steps(self) -> dict[str, tuple[Any, ...]]:
         steps: dict[str, tuple[Any, ...]] = {}
-        firings, offset = self.unstored, self.offset
+        firings, offset = self.unstored, self.clock.offset
         if back := [f for f in firings if f.handed_back]:
             steps["hand_back"] = self.id, [f.id for f in back], [f.job_name for f in back]
         if self.notes:
-            notes = {
-                f: (e, d) for f, e, d in [self.notes.popleft() for _ in range(len(self.notes))]
-            }
-            rows = [
-                {"id": f.id, "name": f.job_name, "error": error, "detail": detail and clean(detail)}
-                for f, (error, detail) in notes.items()
-            ]
-            steps["annotate"] = self.id, rows
+            notes = [{"id": f.id, "name": f.job_name, **f.note} for f in self.notes]
+            steps["annotate"] = self.id, notes
         if firings:
             steps["finish"] = (
                 self.id,
@@ -731,108 +662,208 @@ class Daemon:
             )
         return steps
 
-    def _keep_time(self, beaten_at: float, at_most: float, at_least: float) -> None:
-        """Follow the database's clock, and renew the lease if it has not lapsed."""
-        offset = min(max(self.offset, at_least), at_most)
-        stepped = self.offset and abs(offset - self.offset) > 1
-        self.offset = offset
-        now = monotonic()
-        lapsed = now >= self.lease.until
-        if lapsed:
-            self.lease = Lease(0)
-        self.lease.until = beaten_at + SILENCE * 2 / 3
-        self.beat_at = beaten_at + SILENCE / 5
-        # After an outage or a step of the clock, the others look silent through no fault of theirs.
-        if lapsed or stepped or self.bury_from == inf:
-            self.bury_from = now + SILENCE
-
     def _start(self, groups: list[list[Any]]) -> None:
-        was_busy, now = self._busy(), monotonic()
+        daemon, now, was_busy = self.daemon, monotonic(), self.daemon.busy()
         batches: dict[str, list[Firing]] = {}
         for action, occurrence, manual, timeout, grace, ids, names, payloads in groups:
             claim = Claim(
                 action,
-                datetime.fromtimestamp(occurrence, UTC),
+                occurrence,
                 manual,
-                float(timeout or self._lane(action).handler.timeout),
-                occurrence + float(grace or inf) - self.offset,
-                self.lease,
-                self._report,
+                float(timeout or daemon.lane(action).handler.timeout),
+                occurrence + float(grace or inf) - self.clock.offset,
+                self.clock.lease,
+                self.report,
             )
             batches.setdefault(action, []).extend(
                 [Firing(claim, i, n, p, now) for i, n, p in zip(ids, names, payloads, strict=True)]
             )
         for action, firings in batches.items():
-            self._lane(action).give(firings)
+            lane = daemon.lane(action)
+            # Held first: either the main thread waits for them, or we see that it is stopping.
+            lane.held.update(firings)
+            if daemon.stopping:
+                for firing in firings:
+                    firing.withdraw("failed", "never started: its daemon stopped", hand_back=True)
+            else:
+                lane.start(firings)
         if batches and not was_busy:
-            self.events.put("busy")
+            daemon.events.put("busy")
 
     def _stored(self, handed_back: set[int], refused: list[list[Any]]) -> None:
-        outcomes = [Outcome(*row) for row in refused] + [
-            Outcome(
-                *(f.id, f.job_name, f.claim.action, f.status, f.error),
-                f.began + self.offset - f.claim.scheduled_for.timestamp() if f.began else None,
-                f.ended - f.began if f.began else None,
-            )
-            for f in self.unstored
-            if f.id not in handed_back
+        outcomes = [Outcome(*row) for row in refused]
+        for f in self.unstored:
+            if f.id not in handed_back:
+                claim, began = f.claim, f.began
+                late = began + self.clock.offset - claim.instant if began else None
+                took = f.ended - began if began else None
+                outcomes.append(
+                    Outcome(f.id, f.job_name, claim.action, f.status, f.error, late, took)
+                )
+        self.unstored, self.notes = [], set()
+        self.daemon.tell(outcomes)
+
+    def _close_own(self, ledger: Ledger, error: str, **more: tuple[Any, ...]) -> None:
+        """The beat comes first: it waits until a transaction that we lost has ended either way."""
+        self._collect()
+        held = [f for lane in self.daemon.lanes.values() for f in lane.held]
+        known = [] if more else [f.id for f in held + self.unstored]
+        own = self.id, known, self.in_doubt, error
+        asked_at = monotonic()
+        now = ledger.run(begin=(), beat=self._beat(), close_own=own, **more, commit=())["beat"][
+            "now"
         ]
-        self.unstored = []
-        self._tell(outcomes)
+        self.clock.set(asked_at, now, now)
+        self.in_doubt = None
 
     def _to_prepare(self) -> dict[str, float]:
         return {
-            action: at - self.offset - AHEAD
+            action: at - self.clock.offset - AHEAD
             for action, at in self.next.items()
-            if self._lane(action).handler.prepare and self.prepared.get(action) != at
+            if self.daemon.lane(action).handler.prepare and self.prepared.get(action) != at
         }
 
     def _prepare(self, ledger: Ledger) -> None:
         for action, at in self._to_prepare().items():
-            prepare = self._lane(action).handler.prepare
-            if prepare and at <= monotonic():
+            lane = self.daemon.lane(action)
+            if lane.handler.prepare and at <= monotonic():
                 self.prepared[action] = self.next[action]
-                prepare(ledger.run(upcoming=(action, self.settings.workers))["upcoming"] or [])
-
-    def _chores(self, ledger: Ledger) -> None:
-        """Close dead daemons' firings and prune old ones, in small steps between the cycles."""
-        now, retention = monotonic(), self.settings.retention
-        if self.stopping:
-            self.chores_at = self.prune_at = inf
-        if now >= self.chores_at:
-            self.chores_at = now + SILENCE / 10
-            silent = ledger.run(drop_cancellations=(), silent_daemons=(SILENCE,))["silent_daemons"]
-            if silent and now >= self.bury_from:
-                closed = ledger.run(end_old_sessions=(self.id, SILENCE), bury=(SILENCE,))["bury"]
-                self._tell([Outcome(*row) for row in closed or ()])
-        if now >= self.prune_at:
-            if min(self.next.values(), default=inf) - self.offset - now < 0.03:
-                self.prune_at = now + 0.03  # not at the cost of an occurrence's punctuality
-                return
-            self.pruned_to, more = ledger.run(prune=(self.pruned_to, retention, BATCH))["prune"]
-            # Resting as long as it worked leaves the loop half its time. A backlog gets more.
-            rest = (monotonic() - now) * (4 if self.waiting else 1)
-            self.prune_at = monotonic() + (rest if more else min(retention / 10, 60))
-            if not more and now >= self.sweep_at:
-                # From the start again, for those that were kept as a job's latest.
-                self.pruned_to = 0 if self.sweep_at else self.pruned_to
-                self.sweep_at = now + min(retention, 86400)
-
-    def _tell(self, outcomes: list[Outcome]) -> None:
-        for call in self.on_outcomes if outcomes else ():
-            call(outcomes)
+                lane.handler.prepare(ledger.run(upcoming=(action, lane.workers))["upcoming"] or [])
 
 
 def _once_each(groups: list[list[Any]]) -> list[list[Any]]:
     """Leave a request for the next cycle if its job is in this one: overlap sees earlier claims."""
-    scheduled = [group for group in groups if not group[4]]
-    if len(scheduled) == len(groups):
-        return groups
-    taken = set(re.findall(r"\(.*?\)", "".join(group[0] for group in scheduled)))
-    requests = sorted((group for group in groups if group[4]), key=lambda group: -group[4])
-    return scheduled + [
-        g for job, g in {g[0][2:-2]: g for g in requests}.items() if job not in taken
-    ]
+    kept = [group for group in groups if not group[4]]
+    if requests := sorted((group for group in groups if group[4]), key=lambda group: group[4]):
+        taken = {job for group in kept for job in re.findall(r"\(.*?\)", group[0])}
+        for group in requests:
+            if (job := group[0].strip('{"}')) not in taken:
+                taken.add(job)
+                kept.append(group)
+    return kept
+
+
+class Daemon:
+    """The main thread: it keeps time limits and stops the daemon, and never waits for a server."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.id = secrets.token_hex(6)
+        self.loop = Loop(self)
+        self.context = Context(
+            self.id, settings.database_url, settings.workers, settings.env, self.loop.wake
+        )
+        handlers = registry.load(settings.env)
+        self.lanes = {action: Lane(h, settings.workers) for action, h in handlers.items()}
+        self.missing = Lane(registry.Missing(handlers), 0)
+        # For the command line's metrics and service notifications; all are called by the loop.
+        self.on_outcomes: list[Callable[[list[Outcome]], None]] = [log_outcomes]
+        self.on_turn: list[Callable[[], None]] = []
+        self.connected = self.stopping = self.drained = False
+        self.exit_code = 0
+        self.events: SimpleQueue[str] = SimpleQueue()
+
+    def lane(self, action: str) -> Lane:
+        return self.lanes.get(action, self.missing)
+
+    def busy(self) -> bool:
+        return any(lane.held for lane in self.lanes.values())
+
+    def in_flight(self) -> list[Firing]:
+        return [f for lane in self.lanes.values() for f in list(lane.held) if not f.status]
+
+    def turn(self) -> None:
+        for call in self.on_turn:
+            call()
+
+    def tell(self, outcomes: list[Outcome]) -> None:
+        for call in self.on_outcomes if outcomes else ():
+            call(outcomes)
+
+    def give_up(self, reason: object) -> None:
+        if not self.exit_code:
+            log.critical("%s", reason)
+            self.exit_code = 1
+            self.events.put("" if self.stopping else "stop")
+            self.stopping = True
+
+    def run(self) -> int:
+        """Work until stopped, and return the exit code. Threads may remain: end with `leave`."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.events.put("stop"))
+        threading.excepthook = self._thread_died
+        # A thread back from the network waits this long for the interpreter, at every call.
+        sys.setswitchinterval(0.001)
+        for lane in self.lanes.values():
+            lane.handler.open(self.context)
+        gc.freeze()
+        gc.set_threshold(20_000)
+        log.info("daemon %s (version %s) performs %s", self.id, VERSION, ", ".join(self.lanes))
+        loop = spawn("loop", self.loop.run)
+
+        event = self._watch(inf)
+        self.stopping = True
+        if event == "stop":
+            log.info("stopping; %d firings in flight", len(self.in_flight()))
+            self._watch(self.settings.drain)
+        for firing in self.in_flight():
+            firing.cancel("shutdown")
+        self._watch(3)
+        for firing in self.in_flight():
+            firing.end("unknown", f"cancelled by {firing.cancelled}, and not seen to stop")
+        self.drained = True
+        self.loop.wake()
+        loop.join(3)
+        for f in [*self.loop.unstored, *self.loop.ended.copy()]:
+            log.error("%s: firing %d %s, which could not be stored", f.job_name, f.id, f.status)
+        log.info("stopped")
+        return self.exit_code
+
+    def _watch(self, seconds: float) -> str:
+        """Keep time limits until told to stop or, given `seconds`, until nothing is in flight."""
+        deadline, chores_at = monotonic() + seconds, 0.0
+        while (now := monotonic()) < deadline and (seconds == inf or self.in_flight()):
+            for lane in self.lanes.values():
+                for firing in [f for f in list(lane.held) if f.alarm <= now]:
+                    self._look_at(firing, lane.handler, now)
+            if now >= chores_at:
+                chores_at = now + 1
+                for chore in self.context.chores:
+                    chore()
+            with suppress(Empty):
+                if (event := self.events.get(timeout=TICK if self.busy() else 1)) in (
+                    "stop",
+                    "died",
+                ):
+                    return event
+        return ""
+
+    def _look_at(self, firing: Firing, handler: Handler, now: float) -> None:
+        if firing.queued:
+            if now - firing.since > QUEUE_LIMIT:
+                firing.withdraw("skipped", "no worker was free in time", hand_back=True)
+            return
+        deadline = firing.since + firing.claim.timeout
+        firing.alarm = min(now + 0.25, deadline if deadline > now else inf)
+        firing.withdraw_if_stale(now)
+        if now >= deadline:
+            firing.cancel("timeout")
+        note = {}
+        if firing.progress and now - firing.since > 0.2:
+            note["detail"] = clean(firing.progress)
+        if firing.cancelled and monotonic() - firing.cancelled_at >= handler.confirms_within:
+            note["error"] = f"cancelled by {firing.cancelled}, and not seen to stop"
+        if note != firing.note and not firing.status:
+            firing.note = note
+            self.loop.noted.append(firing)
+            self.loop.wake()
+
+    def _thread_died(self, death: threading.ExceptHookArgs) -> None:
+        name = death.thread.name if death.thread else ""
+        log.critical("thread %r died", name, exc_info=death.exc_value)
+        if name.startswith(THREAD_PREFIX):
+            self.exit_code = 1
+            self.events.put("died")
 
 
 def leave(code: int) -> NoReturn:

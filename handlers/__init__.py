@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from math import inf
 from time import monotonic
 from typing import TypeVar, cast
@@ -17,9 +17,11 @@ THREAD_PREFIX = "scheduler "
 _deciding = threading.Lock()
 
 
-def spawn(name: str, target: Callable[..., object], *args: object) -> None:
+def spawn(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
     """Start one of the daemon's threads. If it dies, so does the daemon; it never delays exit."""
-    threading.Thread(target=target, args=args, name=THREAD_PREFIX + name, daemon=True).start()
+    thread = threading.Thread(target=target, args=args, name=THREAD_PREFIX + name, daemon=True)
+    thread.start()
+    return thread
 
 
 class Failed(Exception):
@@ -39,18 +41,20 @@ class Lease:
 
 @dataclass(slots=True)
 class Claim:
-    """What the firings of one type and instant share. Its floats are monotonic times or seconds."""
+    """What the firings of one type and instant share. `start_by` is a monotonic time."""
 
     action: str
-    scheduled_for: datetime
+    instant: float
     manual: bool
     timeout: float
     start_by: float
     lease: Lease
     report: Callable[["Firing"], None]
+    scheduled_for: datetime = field(init=False)
     stamp: str = field(init=False)
 
     def __post_init__(self) -> None:
+        self.scheduled_for = datetime.fromtimestamp(self.instant, UTC)
         self.stamp = self.scheduled_for.isoformat().replace("+00:00", "Z")
 
 
@@ -69,9 +73,10 @@ class Firing:
         "handed_back",
         "id",
         "job_name",
-        "noted",
+        "note",
         "on_cancel",
         "payload",
+        "progress",
         "queued",
         "since",
         "status",
@@ -91,7 +96,8 @@ class Firing:
         self.status = self.cancelled = ""
         self.error: str | None = None
         self.detail: str | None = None
-        self.noted: tuple[str | None, str | None] = (None, None)
+        self.progress = ""  # a handler may set it: the detail while it runs
+        self.note: dict[str, str] = {}  # what its running record was last told
         self.queued = self.handed_back = False
         self.on_cancel: Callable[[Firing], None] | None = None
 
@@ -110,12 +116,17 @@ class Firing:
     def begin(self) -> bool:
         """Call this last thing before acting. If it says no, the firing has ended: do nothing."""
         now = monotonic()
+        self.withdraw_if_stale(now)
         with _deciding:
-            if not self.status and now < self.claim.lease.until:
+            if not self.status:
                 self.began = now
-                return True
-        self.withdraw("failed", "never started: its daemon was out of touch", hand_back=True)
-        return False
+            return not self.status
+
+    def withdraw_if_stale(self, now: float) -> None:
+        if now >= self.claim.lease.until:
+            self.withdraw("failed", "never started: its daemon was out of touch", hand_back=True)
+        elif now > self.claim.start_by:
+            self.withdraw("skipped", "grace: it could not start in time")
 
     def end(self, status: str, error: str | None = None, detail: str | None = None) -> None:
         """State the outcome. The first one stands."""
@@ -128,9 +139,11 @@ class Firing:
     def fail(self, error: BaseException) -> None:
         """End it with what its handler raised."""
         if isinstance(error, Failed | Unknown):
-            self.end("failed" if isinstance(error, Failed) else "unknown", *error.args[:2])
+            texts = [None if arg is None else text_of(arg) for arg in error.args[:2]]
+            status = "failed" if isinstance(error, Failed) else "unknown"
+            self.end(status, *texts or [describe(error)])
         elif isinstance(error, BadInput):
-            self.end("failed", f"bad payload: {error}")
+            self.end("failed", f"bad payload: {text_of(error)}")
         else:
             self.end("failed", describe(error))
 
@@ -158,11 +171,15 @@ class Firing:
         self.claim.report(self)
 
 
-def describe(error: BaseException) -> str:
+def text_of(value: object) -> str:
     try:
-        return f"{type(error).__name__}: {error}".removesuffix(": ")
-    except Exception:  # a user's exception may not even print
-        return type(error).__name__
+        return str(value)
+    except Exception:  # what a user's handler hands us may not even print
+        return f"<{type(value).__name__}>"
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")
 
 
 @dataclass
@@ -177,6 +194,8 @@ class Context:
     installation: str = ""  # known before anything fires
     # For `scheduler check`: each server a handler is set up for, and why it is not connected.
     links: dict[str, str | None] = field(default_factory=dict)
+    # Called about once a second. None may block.
+    chores: list[Callable[[], None]] = field(default_factory=list)
     _shared: dict[object, object] = field(default_factory=dict)
 
     def shared(self, make: Callable[["Context"], T]) -> T:
@@ -215,6 +234,3 @@ class Handler:
     def start(self, firings: list[Firing]) -> None:
         """Must not block, and must see to it that each firing ends."""
         raise NotImplementedError
-
-    def tidy(self) -> None:
-        """Called about once a second. Must not block."""

@@ -14,7 +14,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from handlers import Context, Firing, describe, nats_settings, spawn
-from handlers.message import Message, Reply, wire_size
+from handlers.message import Message, Reply
 from handlers.report import Outage
 
 # A server that takes this long to answer a PING is taken for lost.
@@ -172,7 +172,7 @@ class Link:
         await self._confirm()
 
     def _may_send(self, message: Message) -> bool:
-        firing, size, limit = message.firing, wire_size(message), self.client.max_payload
+        firing, size, limit = message.firing, message.size, self.client.max_payload
         if size > limit:  # the server would close the connection, with everyone's messages on it
             firing.end("failed", f"never sent: {size} bytes with headers; max_payload is {limit}")
         elif self.deaf and message.on_reply:

@@ -4,18 +4,15 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from queue import SimpleQueue
 from time import monotonic, sleep
-from typing import Generic, TypeVar
 
 import psycopg
 
-from handlers import Context, Failed, Firing, spawn
+from handlers import Context, Failed, spawn
 from handlers.report import log
-from sql.session import Session, Waiting, patience
+from sql.session import Session, Waiting
 
-T = TypeVar("T")
+Use = tuple[str, str | None]  # what a connection is for, and its database if not the scheduler's
 
 # A later ALTER ROLE reaches only new sessions, and DROP DATABASE waits 5 s for an idle one.
 MAX_AGE = 50.0
@@ -33,130 +30,131 @@ class Connections:
     So when slots are short, or a pooler keeps a new client waiting, firings share what there is.
     """
 
-    def __init__(
-        self, context: Context, purpose: str, size: int, set_up: Callable[[Session, Waiting], None]
-    ) -> None:
-        self.context, self.size, self.set_up = context, size, set_up
-        self.name = f"scheduler {context.daemon} {purpose}"
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        # For each purpose, what makes a new connection ready for it.
+        self.set_up: dict[str, Callable[[Session, Waiting], None]] = {}
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)
-        self.idle: list[tuple[str | None, Session, float]] = []
-        self.total = 0
-        self.waiting: Counter[str | None] = Counter()
-        self.opening: Counter[str | None] = Counter()
-        self.errors: dict[str | None, tuple[float, str]] = {}
+        self.idle: list[tuple[Use, Session, float]] = []
+        self.open: Counter[Use] = Counter()
+        self.opening: Counter[Use] = Counter()
+        self.waiting: Counter[Use] = Counter()
+        self.errors: dict[Use, tuple[float, str]] = {}
         self.refused_at = -MAX_AGE
+        context.chores.append(self._retire_idle)
 
-    def starved(self) -> bool:
+    def starved(self, purpose: str) -> bool:
         """Whether a firing is waiting for a slot that the server refused."""
-        return bool(self.waiting) and monotonic() - self.refused_at < 1
+        return self._short() and any(use[0] == purpose for use in list(self.waiting))
 
-    def take(self, database: str | None, wanted: Callable[[], bool]) -> Session:
+    def take(self, use: Use, wanted: Callable[[], bool]) -> Session:
         """A sound connection. Waits as long as it is `wanted`; raises Failed if there is none."""
-        asked_at = monotonic()
         while True:
             with self.lock:
-                session = self._pop(database) or self._wait(database, wanted, asked_at)
+                session = self._pop(use) or self._wait(use, wanted)
             if session.is_sound():
                 return session
-            self.give(database, session, reusable=False)
+            self.give(use, session, reusable=False)
 
-    def give(self, database: str | None, session: Session, *, reusable: bool) -> None:
+    def give(self, use: Use, session: Session, *, reusable: bool) -> None:
         now = monotonic()
         with self.lock:
-            # While slots are short, one that another database waits for is not kept.
-            in_the_way = self.starved() and any(other != database for other in self.waiting)
+            in_the_way = self._short() and any(not self.open[other] for other in self.waiting)
             if reusable and now - session.opened < MAX_AGE and not in_the_way:
-                self.idle.append((database, session, now))
+                self.idle.append((use, session, now))
             else:
-                self._close(session)
-            if self.waiting:
-                self.changed.notify(1 if set(self.waiting) == {database} else self.size)
+                self._close(use, session)
+            if use in self.waiting:
+                self.changed.notify(1 if len(self.waiting) == 1 else self.waiting.total())
 
-    def warm(self, database: str | None) -> None:
+    def warm(self, use: Use) -> None:
         """Have a connection ready a moment from now."""
         with self.lock:
-            if session := self._pop(database):
+            if session := self._pop(use):
                 if monotonic() - session.opened < MAX_AGE - 2:
-                    self.idle.append((database, session, monotonic()))
+                    self.idle.append((use, session, monotonic()))
                     return
-                self._close(session)
-            if not self.opening[database] and self.total < self.size:
-                self._open(database)
+                self._close(use, session)
+            if not self.opening[use] and not self._full():
+                self._open(use)
 
-    def tidy(self, max_idle: float = MAX_IDLE) -> None:
+    def _short(self) -> bool:
+        return monotonic() - self.refused_at < 1
+
+    def _full(self) -> bool:
+        return self.open.total() + self.opening.total() >= self.context.workers
+
+    def _retire_idle(self, max_idle: float = MAX_IDLE) -> None:
         now = monotonic()
         with self.lock:
             for entry in self.idle.copy():
                 if now - entry[2] >= max_idle:
                     self.idle.remove(entry)
-                    self._close(entry[1])
+                    self._close(*entry[:2])
 
-    def _pop(self, database: str | None) -> Session | None:
+    def _pop(self, use: Use) -> Session | None:
         for index in range(len(self.idle) - 1, -1, -1):
-            if self.idle[index][0] == database:
+            if self.idle[index][0] == use:
                 return self.idle.pop(index)[1]
         return None
 
-    def _wait(self, database: str | None, wanted: Callable[[], bool], asked_at: float) -> Session:
-        self.waiting[database] += 1
+    def _wait(self, use: Use, wanted: Callable[[], bool]) -> Session:
+        asked_at = monotonic()
+        self.waiting[use] += 1
         try:
-            while not (session := self._pop(database)):
-                failed_at, error = self.errors.get(database, (0.0, ""))
+            while not (session := self._pop(use)):
+                failed_at, error = self.errors.get(use, (0.0, ""))
                 if failed_at > asked_at or not wanted():
                     raise Failed(f"never sent: {error}")
-                if self.opening[database] < min(self.waiting[database], _OPENING_AT_ONCE):
-                    if self.total >= self.size and self.idle:
-                        self._close(self.idle.pop(0)[1])
-                    self._open(database)
+                if self.opening[use] < min(self.waiting[use], _OPENING_AT_ONCE):
+                    if self._full() and self.idle:
+                        self._close(*self.idle.pop(0)[:2])
+                    self._open(use)
                 self.changed.wait(0.1)
             return session
         finally:
-            self.waiting -= Counter([database])
-            if not self.waiting:
-                self.context.wake()
+            _one_less(self.waiting, use)
 
-    def _close(self, session: Session) -> None:
+    def _close(self, use: Use, session: Session) -> None:
         session.close()
-        self.total -= 1
+        _one_less(self.open, use)
 
-    def _open(self, database: str | None) -> None:
-        self.opening[database] += 1
-        self.total += 1
-        spawn("connect", self._connect, database)
+    def _open(self, use: Use) -> None:
+        self.opening[use] += 1
+        spawn("connect", self._connect, use)
 
-    def _connect(self, database: str | None) -> None:
-        began, session = monotonic(), None
+    def _connect(self, use: Use) -> None:
+        (purpose, database), began, session = use, monotonic(), None
         try:
-            session = Session(self.context.database_url, self.name, database)
-            self.set_up(session, self._kept_waiting(database))
+            name = f"scheduler {self.context.daemon} {purpose}"
+            session = Session(self.context.database_url, name, database)
+            self.set_up[purpose](session, self._kept_waiting(use))
         except (psycopg.Error, OSError, UnicodeError) as error:
             if session:
                 session.close()
+            session = None
             if _NO_SLOT.search(str(error)):
                 self._refused(str(error))
-                self.tidy(0)
                 sleep(0.2)
             else:
-                self.errors[database] = began, str(error)
-            session = None
+                self.errors[use] = began, str(error)
         with self.lock:
-            self.opening -= Counter([database])
+            _one_less(self.opening, use)
             if session:
-                self.errors.pop(database, None)
-                self.idle.append((database, session, monotonic()))
-            else:
-                self.total -= 1
+                self.errors.pop(use, None)
+                self.open[use] += 1
+                self.idle.append((use, session, monotonic()))
             self.changed.notify_all()
 
-    def _kept_waiting(self, database: str | None) -> Waiting:
+    def _kept_waiting(self, use: Use) -> Waiting:
         """A pooler with no backend free lets a client in, then holds its first query."""
         since = monotonic()
 
         def waiting() -> None:
             if monotonic() - since > 1:
                 self._refused("a new connection gets no answer")
-                if database not in self.waiting:
+                if use not in self.waiting:
                     raise psycopg.OperationalError("too many connections, and none is needed now")
 
         return waiting
@@ -165,63 +163,11 @@ class Connections:
         if monotonic() - self.refused_at > MAX_AGE:
             log.warning("out of connection slots, so firings wait: %s", " ".join(reason.split()))
         self.refused_at = monotonic()
+        if any(not self.open[use] for use in list(self.waiting)):
+            self._retire_idle(0.05)
 
 
-def cancelling(session: Session, cancelled: Callable[[], object]) -> Waiting:
-    """A `waiting` that cancels the running statement once `cancelled`.
-
-    It asks again each second, since a cancel that comes before the statement is ignored. The
-    session must not be reused, since one that comes after it would hit the next.
-    """
-    asked_at = 0.0
-
-    def waiting() -> None:
-        nonlocal asked_at
-        if cancelled() and monotonic() - asked_at > 1:
-            with suppress(psycopg.Error):
-                session.conn.cancel_safe(timeout=2)
-            asked_at = monotonic()
-
-    return waiting
-
-
-class Errand(Generic[T]):
-    """A thread and a connection that run one of our queries for each batch of firings."""
-
-    def __init__(
-        self, context: Context, purpose: str, work: Callable[[Session, dict[Firing, T]], None]
-    ) -> None:
-        """If `work` raises, each of its firings that had begun is unknown; the others failed."""
-        self.work = work
-        self.wake = context.wake
-        self.connections = Connections(context, purpose, 1, lambda s, wait: s.own(10, wait))
-        self.batches: SimpleQueue[dict[Firing, T]] = SimpleQueue()
-        spawn(purpose, self._serve)
-
-    def _serve(self) -> None:
-        while True:
-            batch = self.batches.get()
-            self.wake()
-            self._do(batch)
-            del batch
-
-    def _do(self, batch: dict[Firing, T]) -> None:
-        session, reusable = None, False
-        try:
-            session = self.connections.take(None, lambda: not all(f.status for f in batch))
-            self.work(session, batch)
-            reusable = not any(firing.cancelled for firing in batch)
-        except Failed as error:
-            for firing in batch:
-                firing.fail(error)
-        except psycopg.Error as error:
-            for firing in batch:
-                if not firing.withdraw("failed", f"never sent: {error}"):
-                    firing.end("unknown", f"no answer from the database: {error}")
-        if session:
-            self.connections.give(None, session, reusable=reusable)
-
-
-def briefly() -> Waiting:
-    """The patience for a statement of ours that has no reason to take long."""
-    return patience(5)
+def _one_less(counter: Counter[Use], use: Use) -> None:
+    counter[use] -= 1
+    if not counter[use]:
+        del counter[use]

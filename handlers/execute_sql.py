@@ -9,10 +9,10 @@ from psycopg import pq
 from psycopg.pq.abc import PGresult
 
 from handlers import Context, Failed, Firing, Handler, Unknown
-from handlers.connections import Connections, briefly, cancelling
+from handlers.connections import Connections, Use
 from handlers.payload import Payload, body_text, loads, refuse_unknown, text_at
 from sql import BadInput
-from sql.session import Rejected, Session, Waiting
+from sql.session import Rejected, Session, Waiting, briefly
 
 ACTION = "execute_sql"
 
@@ -24,7 +24,7 @@ _IDLE = int(pq.TransactionStatus.IDLE)
 
 class Work(NamedTuple):
     statements: list[bytes]
-    database: str | None
+    use: Use
     settings: dict[str, str]
 
 
@@ -52,29 +52,27 @@ class ExecuteSql(Handler):
                 raise BadInput(f"'settings': {name!r} must be text, a number or a boolean")
         return Work(
             [statement.encode() for statement in statements],
-            database,
+            ("job", database),
             {name: body_text(value) for name, value in settings.items()},
         )
 
     def open(self, context: Context) -> None:
-        self.connections = Connections(context, "job", context.workers, self._set_up)
+        self.connections = context.shared(Connections)
+        self.connections.set_up["job"] = self._set_up
         self.reset = b""
         self.prepare = self._warm
 
     def accepting(self) -> bool:
-        return not self.connections.starved()
-
-    def tidy(self) -> None:
-        self.connections.tidy()
+        return not self.connections.starved("job")
 
     def run(self, firing: Firing) -> str | None:
         work = self.check(firing.payload)
-        session = self.connections.take(work.database, lambda: not firing.status)
+        session = self.connections.take(work.use, lambda: not firing.status)
         try:
             return self._execute(session, firing, work)
         finally:
             # Before the firing ends, so that the job's next one meets none of its locks.
-            self.connections.give(work.database, session, reusable=self._reset(session, firing))
+            self.connections.give(work.use, session, reusable=self._reset(session, firing))
 
     def _execute(self, session: Session, firing: Firing, work: Work) -> str | None:
         notices: deque[str] = deque(maxlen=10)
@@ -88,13 +86,13 @@ class ExecuteSql(Handler):
             return "\n".join(filter(None, (tag.decode(), *notices))) or None
 
         session.pgconn.notice_handler = notice
-        waiting = cancelling(session, lambda: firing.cancelled)
+        waiting = session.cancelling(lambda: firing.cancelled)
         try:
             if work.settings:
                 session.run(session.query("apply_settings", work.settings), briefly())
             if not firing.begin():
                 return None
-            firing.detail = f"backend pid {session.pid}"
+            firing.progress = f"backend pid {session.pid}"
             for number, statement in enumerate(work.statements):
                 if number and firing.cancelled:
                     raise Failed(
@@ -132,7 +130,7 @@ class ExecuteSql(Handler):
     def _warm(self, payloads: list[str]) -> None:
         for text in payloads:
             with suppress(Exception):  # a bad payload fails its own firing, in a moment
-                self.connections.warm(self.check(loads(text)).database)
+                self.connections.warm(self.check(loads(text)).use)
 
 
 HANDLER = ExecuteSql

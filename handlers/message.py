@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from handlers import Firing
@@ -12,6 +12,7 @@ Reply = Callable[[Firing, dict[str, str], bytes], None]
 
 # The server closes the connection at a protocol line of 4,096 bytes.
 MAX_SUBJECT = 2048
+_FRAME = len("NATS/1.0\r\n\r\n")
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\0-\x08\n-\x1f\x7f]")
 _OUR_HEADERS = {
@@ -31,6 +32,16 @@ class Message:
     body: bytes
     # Ends the firing, given the reply's headers (in lower case) and body. None: no reply is read.
     on_reply: Reply | None = None
+    # What the server holds against its max_payload, which counts the headers too.
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        text = "".join(self.headers) + "".join(self.headers.values())
+        self.size = len(self.body) + len(text.encode()) + 4 * len(self.headers) + _FRAME
+
+    def add_header(self, name: str, value: str) -> None:
+        self.headers[name] = value
+        self.size += len(f"{name}: {value}\r\n".encode())
 
 
 @lru_cache(maxsize=1024)
@@ -73,10 +84,3 @@ def headers_for(firing: Firing, installation: str, more: Mapping[str, str]) -> d
         "Nats-Msg-Id": f"{installation}/{firing.job_name}/{claim.stamp}{manual}",
         **more,
     }
-
-
-def wire_size(message: Message) -> int:
-    """What the server holds against its max_payload, which counts the headers too."""
-    headers = message.headers
-    text = "".join(headers) + "".join(headers.values())
-    return len(message.body) + len(text.encode()) + 4 * len(headers) + len(b"NATS/1.0\r\n\r\n")

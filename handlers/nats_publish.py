@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from handlers import Context, Firing, Handler
 from handlers.bridge import Bridge
-from handlers.connections import Errand, briefly
+from handlers.errand import Errand
 from handlers.message import Message, check_headers, check_subject, headers_for
 from handlers.payload import Payload, body_text, dumps, refuse_unknown, text_at
 from handlers.report import LIMIT
 from handlers.signing import Signer
 from sql import BadInput
-from sql.session import Session
+from sql.session import Session, briefly
 
 ACTION = "nats_publish"
 
@@ -42,10 +42,7 @@ class NatsPublish(Handler):
         self.signing: Errand[tuple[str, Message]] = Errand(context, "keys", self._sign)
 
     def accepting(self) -> bool:
-        return self.bridge.accepting() and self.signing.batches.qsize() < 2
-
-    def tidy(self) -> None:
-        self.signing.connections.tidy()
+        return self.bridge.accepting() and self.signing.accepting()
 
     def start(self, firings: list[Firing]) -> None:
         notifications, requests = [], {}
@@ -55,10 +52,10 @@ class NatsPublish(Handler):
                 self.check(payload)
                 headers = headers_for(firing, self.context.installation, payload.get("headers", {}))
                 body = body_text(payload.get("body", payload)).encode()
+                message = Message(firing, payload["subject"], headers, body)
             except Exception as error:
                 firing.fail(error)
                 continue
-            message = Message(firing, payload["subject"], headers, body)
             if "receiver" in payload and not self.bridge.down:
                 requests[firing] = payload["receiver"], message
             elif "receiver" in payload:

@@ -7,10 +7,11 @@ import json
 import pkgutil
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from types import ModuleType
 
 import handlers
-from handlers import Firing, Handler, describe
+from handlers import Firing, Handler, describe, text_of
 from handlers.payload import Payload, did_you_mean
 from sql import BadInput
 
@@ -34,12 +35,10 @@ class Plain(Handler):
         if result is None or isinstance(result, str):
             return result
         # The work is done, so a result that cannot be written must not make it a failure.
-        try:
+        with suppress(Exception):
             if isinstance(result, dict | list):
                 return json.dumps(result, ensure_ascii=False, default=str)
-            return str(result)
-        except Exception as error:
-            return f"its result cannot be shown: {describe(error)}"
+        return text_of(result)
 
 
 class Missing(Handler):

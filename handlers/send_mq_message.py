@@ -4,7 +4,7 @@ import json
 
 from handlers import Context, Failed, Firing, Handler
 from handlers.bridge import Bridge
-from handlers.connections import Errand, cancelling
+from handlers.errand import Errand
 from handlers.message import Message, check_header_value, check_subject, headers_for
 from handlers.payload import Payload, body_text, refuse_unknown, text_at
 from sql import BadInput
@@ -43,10 +43,7 @@ class SendMqMessage(Handler):
         self.built_in: Errand[Letter] = Errand(context, "queue", _send)
 
     def accepting(self) -> bool:
-        return self.bridge.accepting() and self.built_in.batches.empty()
-
-    def tidy(self) -> None:
-        self.built_in.connections.tidy()
+        return self.bridge.accepting() and self.built_in.accepting()
 
     def start(self, firings: list[Firing]) -> None:
         letters, streamed = {}, []
@@ -71,7 +68,7 @@ def _send(session: Session, batch: dict[Firing, Letter]) -> None:
     if not batch:
         return
     # One statement carries them all, so it is cancelled only when all of them are.
-    waiting = cancelling(session, lambda: all(firing.cancelled for firing in batch))
+    waiting = session.cancelling(lambda: all(firing.cancelled for firing in batch))
     try:
         query = session.query("send_messages", *zip(*batch.values(), strict=True))
         ids = session.parse(session.run(query, waiting)[0])

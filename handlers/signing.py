@@ -35,6 +35,5 @@ class Signer:
         signed = b"%s.%s" % (_HEADER, _encode(claims.encode()))
         mac = self.keyed.copy()
         mac.update(signed)
-        message.headers["Authorization"] = (
-            f"Bearer {signed.decode()}.{_encode(mac.digest()).decode()}"
-        )
+        token = b"%s.%s" % (signed, _encode(mac.digest()))
+        message.add_header("Authorization", f"Bearer {token.decode()}")

@@ -7,7 +7,7 @@ from sql import QUERIES, QUERY_FILES, Unusable, schema
 from sql.session import Session, patience
 
 _PREPARED = {name: text for name, text in QUERY_FILES["loop.sql"].items() if name != "loop_session"}
-POOLED = (
+_POOLED = (
     "the database is behind a pooler in transaction or statement mode, where the scheduler can "
     "neither hear of changes nor keep jobs' settings apart; use session mode or connect directly"
 )
@@ -29,7 +29,15 @@ class Ledger:
         except BaseException:
             session.close()
             raise
+        self.socket = session.pgconn.socket
         self.facts: dict[str, Any] = session.parse(answers[-1])
+
+    def close(self) -> None:
+        self.session.close()
+
+    def problem(self, beat: dict[str, Any]) -> str | None:
+        """Why the daemon must stop, going by the answer to a heartbeat."""
+        return _POOLED if beat["backend"] != self.backend else schema.too_new(beat["schema"])
 
     def run(self, **steps: tuple[Any, ...]) -> dict[str, Any]:
         """Run the named queries in order, each with its arguments. Returns the answer of each."""
@@ -62,4 +70,4 @@ class Ledger:
             seen = {(session, self._backend(session)) for session in turns}
         backends = {backend for _, backend in seen}
         if len(seen) != 2 or len(backends) != 2 or (self.session, self.backend) not in seen:
-            raise Unusable(POOLED)
+            raise Unusable(_POOLED)

@@ -10,12 +10,13 @@ MIGRATIONS = list(read_folder("migrations").values())
 VERSION = len(MIGRATIONS)
 
 
-def refuse_newer(version: int) -> None:
-    if version > VERSION:
-        raise Unusable(
-            f"the database has schema version {version}, newer than this program's {VERSION}; "
-            "upgrade the scheduler"
-        )
+def too_new(version: int) -> str | None:
+    if version <= VERSION:
+        return None
+    return (
+        f"the database has schema version {version}, newer than this program's {VERSION}; "
+        "upgrade the scheduler"
+    )
 
 
 def installed(conn: psycopg.Connection[Any]) -> int:
@@ -24,7 +25,8 @@ def installed(conn: psycopg.Connection[Any]) -> int:
     if not cursor.execute(QUERIES["schema_exists"]).fetchone():
         return 0
     version: int = cursor.execute(QUERIES["schema_version"]).fetchone() or 0
-    refuse_newer(version)
+    if problem := too_new(version):
+        raise Unusable(problem)
     return version
 
 

@@ -9,6 +9,7 @@ import re
 import select
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -52,6 +53,11 @@ def patience(seconds: float) -> Waiting:
             raise psycopg.OperationalError(f"no answer from the database in {seconds:g} s")
 
     return waiting
+
+
+def briefly() -> Waiting:
+    """The patience for a statement of ours that has no reason to take long."""
+    return patience(5)
 
 
 @cache
@@ -145,6 +151,23 @@ class Session:
                 yield result
         if error:
             raise error
+
+    def cancelling(self, cancelled: Callable[[], object]) -> Waiting:
+        """A `waiting` that cancels the running statement once `cancelled`.
+
+        It asks again each second, since a cancel that comes before the statement is ignored. The
+        session must not be reused, since one that comes after it would hit the next.
+        """
+        asked_at = 0.0
+
+        def waiting() -> None:
+            nonlocal asked_at
+            if cancelled() and time.monotonic() - asked_at > 1:
+                with suppress(psycopg.Error):
+                    self.conn.cancel_safe(timeout=2)
+                asked_at = time.monotonic()
+
+        return waiting
 
     def describe(self, result: PGresult) -> str:
         """An error or a notice in the server's own words."""

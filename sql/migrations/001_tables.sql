@@ -114,8 +114,11 @@ CREATE TABLE scheduler.finished (
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = off);
 -- For one job's history and its latest firing.
 CREATE INDEX finished_job ON scheduler.finished (job_name, id);
--- For the history of what went wrong.
+-- Where a few jobs make most firings, the planner would else look for any job's latest by id alone.
+ALTER TABLE scheduler.finished ALTER job_name SET (n_distinct = -0.01);
+-- For the history of what went wrong, and for one job's. Successes pay nothing for them.
 CREATE INDEX finished_badly ON scheduler.finished (id) WHERE status <> 'succeeded';
+CREATE INDEX finished_job_badly ON scheduler.finished (job_name, id) WHERE status <> 'succeeded';
 
 -- A table of its own, so that an open transaction that called cancel() locks nothing a daemon needs.
 CREATE TABLE scheduler.cancellation (

@@ -77,6 +77,25 @@ BEGIN
     ], NULL);
 END $$;
 
+CREATE FUNCTION scheduler.refuse_past(at_schedule text, timezone text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    written CONSTANT text := substring(at_schedule FROM '^\s*\S+\s+(\d{4}-\d\d-\d\d.*?)\s*$');
+    instant timestamptz;
+BEGIN
+    BEGIN
+        instant := CASE WHEN written ~* ':.*[-+z]' THEN written::timestamptz
+                        ELSE written::timestamp AT TIME ZONE timezone END;
+    EXCEPTION WHEN data_exception THEN
+        instant := NULL;
+    END;
+    IF (instant > clock_timestamp()) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'schedule: ' || CASE
+            WHEN instant IS NULL THEN 'write @at like @at 2030-03-01T03:00'
+            ELSE written || ' is in the past; name an instant to come' END;
+    END IF;
+END $$;
+
 CREATE FUNCTION scheduler.keep_version(j scheduler.job, removed boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -115,7 +134,6 @@ DECLARE
     old scheduler.job;
     new scheduler.job;
     rescheduled boolean;
-    once text;
 BEGIN
     IF faults <> '{}' THEN
         RAISE invalid_parameter_value USING MESSAGE = array_to_string(faults, '; ');
@@ -131,12 +149,7 @@ BEGIN
         END IF;
         rescheduled := (old.schedule, old.timezone) IS DISTINCT FROM (schedule, timezone);
         IF rescheduled AND schedule ~* '^\s*@at\s' THEN
-            once := substring(schedule FROM '^\s*\S+\s+(\d{4}-\d\d-\d\d.*?)\s*$');
-            IF (CASE WHEN once ~* ':.*[-+z]' THEN once::timestamptz
-                     ELSE once::timestamp AT TIME ZONE timezone END) <= clock_timestamp() THEN
-                RAISE invalid_parameter_value USING MESSAGE =
-                    format('schedule: %s is in the past; name an instant to come', once);
-            END IF;
+            PERFORM scheduler.refuse_past(schedule, timezone);
         END IF;
         EXIT WHEN old.version IS NOT NULL;
 
@@ -310,12 +323,6 @@ DECLARE
 BEGIN
     UPDATE scheduler.installation SET frozen_at = NULL, frozen_by = NULL WHERE frozen_at IS NOT NULL;
     IF FOUND THEN
-        -- A one-time job has no later occurrence, so its loss must not be silent.
-        INSERT INTO scheduler.finished (id, scheduled_for, ended_at, job_version, manual, job_name,
-                                        action, status, error)
-        SELECT nextval('scheduler.firing_id'), next_at, thawed_at, version, false, name, action,
-               'skipped', 'freeze: its only occurrence fell inside a freeze'
-        FROM scheduler.job WHERE next_at <= thawed_at AND schedule ~* '^\s*@at\s';
         UPDATE scheduler.job SET planned_from = thawed_at, pending = true, next_at = NULL
         WHERE next_at <= thawed_at OR pending;
         NOTIFY scheduler;

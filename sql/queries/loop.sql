@@ -1,9 +1,11 @@
 -- The loop's bookkeeping. Each query but the first is prepared once per connection. Batches
 -- travel as JSON, one array per column, and instants as seconds since the epoch.
+--
+-- These tables swing between empty and huge faster than statistics follow, and a plain join planned
+-- for an empty one takes quadratic time. So a batch finds its rows through LATERAL (... LIMIT 1) and
+-- changes them by ctid, which leaves the planner one way to do it.
 
 -- name: loop_session
--- These tables swing between empty and huge faster than statistics follow, so only plans that go
--- from a batch through an index are allowed.
 SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
 SET enable_mergejoin = off; SET enable_material = off; SET enable_memoize = off;
 SET plan_cache_mode = force_generic_plan; SET max_parallel_workers_per_gather = 0;
@@ -34,24 +36,25 @@ SELECT json_build_object(
 WITH claim AS (
     SELECT r.*, j.job
     FROM ROWS FROM (json_array_elements_text($2::json), json_array_elements_text($3::json)) o(id, name),
-         LATERAL (SELECT * FROM scheduler.running r
-                  WHERE r.job_name = o.name AND r.id = o.id::bigint AND r.daemon = $1::text
-                  LIMIT 1) r,
-         LATERAL (SELECT j.name AS job FROM scheduler.job j
-                  WHERE j.name = r.job_name
-                    AND (r.manual OR j.active AND j.invalid IS NULL AND j.planned_from <= r.started_at
-                                     AND j.last_claimed = r.scheduled_for)
-                  FOR NO KEY UPDATE SKIP LOCKED) j
-    WHERE r.id <> ALL (ARRAY(SELECT firing_id FROM scheduler.cancellation))
+         LATERAL (SELECT ctid AS record, * FROM scheduler.running
+                  WHERE job_name = o.name AND id = o.id::bigint AND daemon = $1::text LIMIT 1) r,
+         LATERAL (SELECT ctid AS job, * FROM scheduler.job WHERE name = r.job_name
+                  LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j
+    WHERE (r.manual OR j.active AND j.invalid IS NULL AND j.planned_from <= r.started_at
+                       AND j.last_claimed = r.scheduled_for)
+      AND r.id <> ALL (ARRAY(SELECT firing_id FROM scheduler.cancellation))
 ), rewound AS (
     UPDATE scheduler.job j SET next_at = coalesce(c.due_since, c.scheduled_for)
-    FROM claim c WHERE j.name = c.job AND NOT c.manual
+    FROM claim c WHERE j.ctid = c.job AND NOT c.manual
+    RETURNING c.id, c.record
 ), requested AS (
     INSERT INTO scheduler.request SELECT id, job_name, action, scheduled_for FROM claim WHERE manual
 ), undone AS (
-    DELETE FROM scheduler.running r USING claim c WHERE r.job_name = c.job_name AND r.id = c.id
+    DELETE FROM scheduler.running WHERE ctid = ANY (ARRAY(
+        SELECT record FROM rewound UNION ALL SELECT record FROM claim WHERE manual))
+    RETURNING id
 )
-SELECT json_agg(id), pg_notify('scheduler', '') FROM claim;
+SELECT json_agg(id), pg_notify('scheduler', '') FROM undone;
 
 -- name: finish
 -- Stores outcomes, and counts them. Sending one twice changes nothing.
@@ -62,8 +65,10 @@ WITH ended AS (
                      json_array_elements_text($4::json), json_array_elements_text($5::json),
                      json_array_elements_text($6::json), json_array_elements_text($7::json),
                      json_array_elements_text($8::json))
-          AS o(id, name, started, ended, status, error, detail)
-    WHERE r.job_name = o.name AND r.id = o.id::bigint AND r.daemon = $1::text
+          AS o(id, name, started, ended, status, error, detail),
+          LATERAL (SELECT ctid FROM scheduler.running
+                   WHERE job_name = o.name AND id = o.id::bigint LIMIT 1) found
+    WHERE r.ctid = found.ctid AND r.daemon = $1::text
     RETURNING r.id, r.scheduled_for, r.due_since, to_timestamp(o.started::bigint / 1e6::float8),
               to_timestamp(o.ended::bigint / 1e6::float8), r.job_version, r.manual, r.job_name,
               r.action, r.daemon, o.status, o.error, o.detail
@@ -82,8 +87,10 @@ FROM ROWS FROM (json_array_elements_text($2::json), json_array_elements_text($3:
                 json_array_elements_text($4::json), json_array_elements_text($5::json),
                 json_array_elements_text($6::json), json_array_elements_text($7::json),
                 json_array_elements_text($8::json))
-     AS o(id, name, started, ended, status, error, detail)
-WHERE f.id = o.id::bigint AND f.job_name = o.name AND f.daemon = $1::text AND f.status || '' = 'unknown';
+     AS o(id, name, started, ended, status, error, detail),
+     LATERAL (SELECT ctid, status FROM scheduler.finished
+              WHERE job_name = o.name AND id = o.id::bigint LIMIT 1) found
+WHERE f.ctid = found.ctid AND f.daemon = $1::text AND found.status = 'unknown';
 
 -- name: annotate
 -- Tells of firings still at work: where they run, or that they outlived their cancellation.
@@ -92,8 +99,9 @@ UPDATE scheduler.running r
 SET detail = o.detail, error = o.error,
     status = CASE WHEN o.error IS NULL THEN 'running' ELSE 'unknown' END,
     ended_at = CASE WHEN o.error IS NOT NULL THEN now() END
-FROM json_to_recordset($2::json) AS o(id bigint, name text, error text, detail text)
-WHERE r.job_name = o.name AND r.id = o.id AND r.daemon = $1::text;
+FROM json_to_recordset($2::json) AS o(id bigint, name text, error text, detail text),
+     LATERAL (SELECT ctid FROM scheduler.running WHERE job_name = o.name AND id = o.id LIMIT 1) found
+WHERE r.ctid = found.ctid AND r.daemon = $1::text;
 
 -- name: due
 -- Locks what is to be claimed: per action type the oldest due jobs and requests, and besides those
@@ -113,25 +121,29 @@ WITH locked AS (
                 ORDER BY j.next_at LIMIT room.size::integer FOR NO KEY UPDATE SKIP LOCKED) scheduled
             UNION ALL
             SELECT * FROM (
-                SELECT j.ctid, j.schedule, j.timezone, r.requested_at, r.id, j.payload_size
-                FROM scheduler.request r JOIN scheduler.job j ON j.name = r.job_name
+                SELECT j.job, j.schedule, j.timezone, r.requested_at, r.id, j.payload_size
+                FROM scheduler.request r, LATERAL (
+                    SELECT ctid AS job, schedule, timezone, payload_size FROM scheduler.job
+                    WHERE name = r.job_name LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j
                 WHERE r.action = room.action
-                ORDER BY r.id LIMIT room.size::integer FOR NO KEY UPDATE SKIP LOCKED) manual
+                ORDER BY r.id LIMIT room.size::integer FOR UPDATE OF r SKIP LOCKED) manual
         ) AS waiting
         ORDER BY at LIMIT room.size::integer) d
     WHERE d.bytes < $3::integer
 ), pending AS (
     SELECT ctid AS job, schedule, timezone,
-           date_trunc('second', greatest(planned_from, last_claimed)) AS at
+           date_trunc('second', greatest(planned_from, last_claimed)) AS at, last_claimed
     FROM scheduler.job WHERE pending AND next_at IS NULL
     ORDER BY planned_from LIMIT $2::integer FOR NO KEY UPDATE SKIP LOCKED
 )
-SELECT json_agg(json_build_array(jobs, schedule, timezone, date_part('epoch', at), request, pending))
-FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, at, request, false AS pending
+SELECT json_agg(json_build_array(jobs, schedule, timezone, date_part('epoch', at), request, pending,
+                                 date_part('epoch', last_claimed)))
+FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, at, request, false AS pending,
+             NULL::timestamptz AS last_claimed
       FROM locked GROUP BY schedule, timezone, at, request
       UNION ALL
-      SELECT array_agg(job)::text, schedule, timezone, at, NULL, true
-      FROM pending GROUP BY schedule, timezone, at) AS groups;
+      SELECT array_agg(job)::text, schedule, timezone, at, NULL, true, last_claimed
+      FROM pending GROUP BY schedule, timezone, at, last_claimed) AS groups;
 
 -- name: claim
 -- Moves each locked job on, applies grace and overlap, and writes every record: 'running' for what
@@ -139,9 +151,9 @@ FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, at, request, fals
 -- $1 daemon, $2 what the daemon computed for each group of "due"
 WITH plan AS MATERIALIZED (
     SELECT jobs::tid[], to_timestamp(next_at) AS next_at, to_timestamp(occurrence) AS occurrence,
-           to_timestamp(due_since) AS due_since, request, invalid
+           to_timestamp(due_since) AS due_since, request, invalid, lapsed
     FROM json_to_recordset($2::json) AS p(jobs text, next_at float8, occurrence float8,
-                                          due_since float8, request bigint, invalid text)
+                                          due_since float8, request bigint, invalid text, lapsed boolean)
 ), moved AS (
     UPDATE scheduler.job j
     SET next_at = p.next_at, pending = false, invalid = p.invalid,
@@ -149,23 +161,25 @@ WITH plan AS MATERIALIZED (
                             THEN p.occurrence ELSE j.last_claimed END
     FROM plan p, unnest(p.jobs) AS job
     WHERE j.ctid = job AND p.request IS NULL
-    RETURNING NULL::bigint AS request, p.occurrence, p.due_since, p.invalid,
+    RETURNING NULL::bigint AS request, p.occurrence, p.due_since, p.invalid, p.lapsed,
               j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
 ), asked AS (
-    DELETE FROM scheduler.request r USING plan p, scheduler.job j
-    WHERE r.id = p.request AND j.name = r.job_name
-    RETURNING r.id, r.requested_at, NULL::timestamptz, NULL,
-              j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+    DELETE FROM scheduler.request WHERE id = ANY (ARRAY(SELECT request FROM plan)) RETURNING *
+), manual AS (
+    SELECT r.id, r.requested_at, NULL::timestamptz, NULL, NULL::boolean,
+           j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+    FROM asked r, LATERAL (SELECT * FROM scheduler.job WHERE name = r.job_name LIMIT 1) j
 ), judged AS MATERIALIZED (
     SELECT coalesce(request, nextval('scheduler.firing_id')) AS id, c.*,
            CASE WHEN invalid IS NOT NULL THEN invalid
+                WHEN lapsed THEN 'its only occurrence passed while it was paused or frozen'
                 WHEN now() - occurrence > grace
                 THEN format('grace: it could not start within %s of its time', grace)
                 WHEN NOT overlap
                 THEN (SELECT format('overlap: firing %s was still running', r.id)
                       FROM scheduler.running r WHERE r.job_name = c.name LIMIT 1)
            END AS refusal
-    FROM (TABLE moved UNION ALL TABLE asked) c WHERE occurrence IS NOT NULL
+    FROM (TABLE moved UNION ALL TABLE manual) c WHERE occurrence IS NOT NULL
 ), started AS (
     INSERT INTO scheduler.running (id, scheduled_for, due_since, started_at, job_version, manual,
                                    job_name, action, daemon)
@@ -225,17 +239,11 @@ FROM (SELECT payload, payload_size FROM scheduler.job
       WHERE action = $1::text AND next_at <= now() + interval '1 second'
       ORDER BY next_at LIMIT $2::integer) AS soon;
 
--- name: end_old_sessions
--- Frees the locks of this daemon's earlier connection, and of daemons silent for $2 seconds.
--- $1 daemon
-SELECT count(pg_terminate_backend(a.pid))
-FROM pg_stat_activity a
-WHERE a.pid <> pg_backend_pid() AND a.usename = session_user AND a.datname = current_database()
-  AND a.application_name IN (
-      SELECT 'scheduler ' || $1::text || ' loop'
-      UNION ALL
-      SELECT 'scheduler ' || id || ' loop' FROM scheduler.daemon
-      WHERE seen_at < now() - make_interval(secs => $2::float8));
+-- name: end_own_session
+-- The connection that this daemon lost may live on in the server, holding locks. $1 daemon
+SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+WHERE application_name = 'scheduler ' || $1::text || ' loop' AND pid <> pg_backend_pid()
+  AND usename = session_user;
 
 -- name: close_own
 -- Closes this daemon's records that it knows nothing of. Those of the claim made at $3, whose commit
@@ -258,27 +266,37 @@ FROM lost;
 DELETE FROM scheduler.daemon WHERE id = $1::text;
 
 -- name: silent_daemons
--- Whether "bury" has anything to look at. A heartbeat from the future (the clock was stepped back)
--- is pulled to the present, or its daemon could never fall silent. $1 seconds of silence
+-- The daemons silent for $2 seconds, both by the clock and by $1, what the asker expects it to show:
+-- a clock stepped forward silences nobody. A heartbeat from the future (the clock was stepped back)
+-- is pulled to the present, or its daemon could never fall silent.
 WITH pulled AS (
     UPDATE scheduler.daemon SET seen_at = now() WHERE id = ANY (ARRAY(
         SELECT id FROM scheduler.daemon WHERE seen_at > now() + interval '1 second'
         FOR UPDATE SKIP LOCKED))
 )
-SELECT to_json(EXISTS (
-    SELECT FROM scheduler.daemon
-    WHERE seen_at < now() - make_interval(secs => $1::float8)
-      AND abs(date_part('epoch', now() - pg_postmaster_start_time())) > $1::float8));
+SELECT json_agg(id) FROM scheduler.daemon
+WHERE seen_at < least(now(), to_timestamp($1::float8)) - make_interval(secs => $2::float8)
+  AND abs(date_part('epoch', now() - pg_postmaster_start_time())) > $2::float8;
+
+-- name: fence
+-- Ends the sessions of the silent daemons $1, except those that execute an action. So one that is
+-- only frozen holds no lock, and sends nothing more when it thaws.
+SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+WHERE usename = session_user AND application_name LIKE 'scheduler %'
+  AND split_part(application_name, ' ', 2) IN (SELECT json_array_elements_text($1::json))
+  AND (state <> 'active' OR wait_event IN ('ClientRead', 'ClientWrite')
+       OR application_name LIKE '% loop');
 
 -- name: bury
--- Closes the firings of dead daemons: silent for $1 seconds, with no session still executing.
+-- Closes the firings of the dead among daemons $1: silent for $2 seconds, no session executing.
 WITH dead AS (
     DELETE FROM scheduler.daemon WHERE id = ANY (ARRAY(
         SELECT id FROM scheduler.daemon d
-        WHERE seen_at < now() - make_interval(secs => $1::float8)
+        WHERE id IN (SELECT json_array_elements_text($1::json))
+          AND seen_at < now() - make_interval(secs => $2::float8)
           AND NOT EXISTS (SELECT FROM pg_stat_activity a
                           WHERE starts_with(a.application_name, 'scheduler ' || d.id || ' ')
-                            AND a.state = 'active' AND a.wait_event IS DISTINCT FROM 'ClientWrite')
+                            AND a.state = 'active')
         FOR UPDATE SKIP LOCKED))
     RETURNING id
 ), orphan AS (
