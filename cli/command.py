@@ -2,16 +2,20 @@
 
 import argparse
 import os
+import sys
 import textwrap
+import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psycopg
 
 import sql
+from cli import output
 from handlers.payload import loads
 from sql import QUERIES, BadInput, Unusable, schema
 
+T = TypeVar("T")
 Args = argparse.Namespace
 Connection = psycopg.Connection[Any]
 Row = dict[str, Any]
@@ -69,6 +73,21 @@ def add_servers(parser: argparse.ArgumentParser) -> None:
     add_setting(group, "--local", "DIR", "the private servers that `run` keeps in DIR")
 
 
+def count(text: str) -> int:
+    """The type of an option that counts from 1."""
+    if not (text.isascii() and text.isdigit() and 0 < int(text) < 2**31):
+        raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
+    return int(text)
+
+
+def add_limit(parser: argparse.ArgumentParser) -> None:
+    """Sets `limit`, to None for all."""
+    parser.add_argument(
+        "-n", "--limit", metavar="N", type=count, default=50, help="list at most N (50)"
+    )
+    parser.add_argument("--all", dest="limit", action="store_const", const=None, help="list all")
+
+
 def environment(args: Args) -> dict[str, str]:
     """The process's variables, overlaid with the options that stand for variables."""
     given = {name: value for name, value in vars(args).items() if name.isupper()}
@@ -105,7 +124,10 @@ def reach(url: str, option: str = "--database-url or SCHEDULER_DATABASE_URL") ->
 def connect(args: Args) -> Connection:
     """An autocommit connection to a database whose schema is this program's."""
     conn = reach(database_url(args))
-    version = schema.installed(conn)
+    try:
+        version = schema.installed(conn)
+    except psycopg.errors.InsufficientPrivilege:
+        return conn  # a role with only `queue`; the server refuses what else it may not do
     if version < schema.VERSION:
         state = "an older schema" if version else "no scheduler schema"
         raise Unusable(f"database {conn.info.dbname!r} has {state}; run `scheduler init`")
@@ -119,3 +141,22 @@ def rows(conn: Connection, query: str, /, **params: object) -> list[Row]:
     while cursor.nextset():
         pass
     return [loads(row) for (row,) in cursor.fetchall()]
+
+
+def poll(args: Args, conn: Connection, pause: float, ask: Callable[[Connection], T | None]) -> T:
+    """Ask until there is an answer, through a restart of the database too."""
+    while True:
+        try:
+            if (answer := ask(conn)) is not None:
+                return answer
+        except psycopg.OperationalError:
+            if not conn.closed:
+                raise
+            output.say("Lost the database; waiting for it.")
+        sys.stdout.flush()
+        time.sleep(pause)
+        while conn.closed:
+            try:
+                conn = reach(database_url(args))
+            except (Unusable, BadInput):  # --local finds no server while it is down
+                time.sleep(1)

@@ -6,7 +6,6 @@ import re
 import signal
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from io import TextIOWrapper
 from typing import NoReturn
 
@@ -19,7 +18,7 @@ from scheduler import VERSION
 from sql import BadInput, Unusable
 
 # Each has register(commands). The order is that of --help.
-GROUPS = ("run", "jobs", "watching", "acting", "files", "pg_cron", "admin", "check")
+GROUPS = ("run", "jobs", "watching", "history", "acting", "files", "pg_cron", "admin", "check")
 
 # SQLSTATEs with which our functions, or the server, refuse what the user typed.
 _REFUSALS = ("22", "42704", "55000")
@@ -49,8 +48,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         title="commands", metavar="COMMAND", dest="command", required=True
     )
     for group in GROUPS:
-        if find_spec(f"cli.{group}"):
-            import_module(f"cli.{group}").register(commands)
+        import_module(f"cli.{group}").register(commands)
     args, extra = parser.parse_known_args(argv or ["--help"])
     chosen = commands.choices[args.command]
     for word in extra:
@@ -60,7 +58,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             chosen.error(f"unknown option {option}{did_you_mean(option, known)}")
         if "words" not in args:
             chosen.error(f"too many arguments, from {word!r} on; quote what has spaces or *")
-        args.words.append(word)  # argparse ends a list of words at the first option
+        args.words = [*args.words, word]  # argparse ends a list of words at the first option
     return args
 
 

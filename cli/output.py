@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from handlers.payload import dumps
 from handlers.report import printable
 
-_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "magenta": 35, "cyan": 36}
+_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _GAP = "  "
-_NARROWEST = 10
+_ROOMY = 32  # a name or an error gets this much before a column that may be dropped gets any
 
 
 class Styled(NamedTuple):
@@ -34,7 +34,10 @@ def is_terminal() -> bool:
 
 
 def _write(parts: list[Styled], colour: bool) -> None:
-    painted = (f"\033[{_STYLES[s]}m{text}\033[0m" if colour and s else text for text, s in parts)
+    painted = (
+        f"\033[{_STYLES[s]}m{text}\033[0m" if colour and s and text.strip() else text
+        for text, s in parts
+    )
     print("".join(painted).rstrip(" "))
 
 
@@ -47,8 +50,16 @@ def line(*texts: Text) -> None:
     _write([part for text in texts for part in _parts(text)], _colour())
 
 
+def labelled(label: str, text: Text) -> None:
+    """One value of a record. Its further lines are aligned with its first."""
+    for each in text.replace("\r\n", "\n").split("\n") if isinstance(text, str) else [text]:
+        line(Styled(f"{label:<13} ", "bold"), each.expandtabs() if isinstance(each, str) else each)
+        label = ""
+
+
 def say(*lines: str) -> None:
     """A message for the person, which a pipe does not carry."""
+    sys.stdout.flush()  # keeps the order where both go to one place
     print(*map(printable, lines), sep="\n", file=sys.stderr)
 
 
@@ -56,6 +67,10 @@ def progress(text: str) -> None:
     """Overwrite the last progress, on a terminal only. Empty text clears it."""
     if sys.stderr.isatty():
         print(f"\r{text}\033[K", end="", file=sys.stderr, flush=True)
+
+
+def clear() -> None:
+    print("\033[H\033[J", end="")
 
 
 def _width(text: str) -> int:
@@ -83,22 +98,48 @@ def _fit(parts: list[Styled], width: int) -> list[Styled]:
     return [*kept, Styled("…" + " " * room)]
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Text]]) -> None:
-    """Aligned columns. On a terminal the widest are cut to fit; a pipe gets everything."""
+def table(
+    headings: Sequence[str],
+    rows: Iterable[Sequence[Text]],
+    drop: Sequence[str] = (),
+    cut: Sequence[str] = (),
+) -> None:
+    """Aligned columns. A pipe gets everything.
+
+    To fit a terminal, the columns in `drop` go, in that order; then those in `cut` are shortened.
+    """
     head = [Styled(heading.upper(), "bold") for heading in headings]
-    cells = [[_parts(cell) for cell in row] for row in (head, *rows)]
-    widths = [
-        max(_width("".join(part.text for part in cell)) for cell in column)
-        for column in zip(*cells, strict=True)
-    ]
+    cells = [dict(zip(headings, map(_parts, row), strict=True)) for row in (head, *rows)]
+    widths = {h: max(_width("".join(p.text for p in row[h])) for row in cells) for h in headings}
     if is_terminal():
-        room = shutil.get_terminal_size().columns - len(_GAP) * (len(widths) - 1)
-        while sum(widths) > room and max(widths) > _NARROWEST:
-            widths[widths.index(max(widths))] -= 1
+        _squeeze(widths, drop, cut)
     colour = _colour()
     for row in cells:
-        fitted = [[*_fit(cell, w), Styled(_GAP)] for cell, w in zip(row, widths, strict=True)]
+        fitted = [[*_fit(row[heading], width), Styled(_GAP)] for heading, width in widths.items()]
         _write([part for cell in fitted for part in cell], colour)
+
+
+def _squeeze(widths: dict[str, int], drop: Sequence[str], cut: Sequence[str]) -> None:
+    columns = shutil.get_terminal_size().columns
+
+    def excess(free_text: int | None = None) -> int:
+        sizes = [min(w, free_text or w) if h in cut else w for h, w in widths.items()]
+        return sum(sizes) + len(_GAP) * (len(sizes) - 1) - columns
+
+    for heading in drop:
+        if excess(_ROOMY) > 0:
+            del widths[heading]
+    for headings, narrowest in ((cut, _ROOMY // 3), (widths, 2)):
+        shrinkable = [heading for heading in headings if heading in widths]
+        while shrinkable and excess() > 0:
+            widest = max(shrinkable, key=widths.__getitem__)
+            if widths[widest] <= narrowest:
+                break
+            widths[widest] -= 1
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def json(value: Any, depth: int = 1) -> None:

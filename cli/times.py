@@ -1,0 +1,68 @@
+"""Instants and durations, as people read and type them."""
+
+import time
+from datetime import datetime, tzinfo
+
+from scheduler import parse_duration, parse_zone
+from sql import BadInput
+
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+def span(seconds: float) -> str:
+    """Roughly: 12ms, 4.5s, 4m, 2h."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
+    if seconds < 10:
+        return f"{seconds:.2g}s"
+    unit, size = next((unit, size) for unit, size in _UNITS if seconds >= 2 * size)
+    return f"{seconds / size:.0f}{unit}"
+
+
+def duration(seconds: float) -> str:
+    """Exactly, in the form that parse_duration reads: 1h30m."""
+    rest, text = round(seconds * 1e6), ""
+    for unit, size in _UNITS[:-1]:
+        count, rest = divmod(rest, size * 10**6)
+        text += f"{count}{unit}" if count else ""
+    return text + (f"{rest / 1e6:f}".rstrip("0").rstrip(".") + "s" if rest or not text else "")
+
+
+def relative(instant: str) -> str:
+    ahead = round(datetime.fromisoformat(instant).timestamp() - time.time())
+    return f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago" if ahead else "now"
+
+
+def stamp(instant: str, zone: str | None = None, *, brief: bool = False) -> str:
+    """An ISO 8601 instant in `zone`, or else in this machine's. `brief` leaves out today's date."""
+    try:
+        at = datetime.fromisoformat(instant).astimezone(parse_zone(zone) if zone else None)
+    except BadInput:  # a zone that the database has and this machine lacks
+        return stamp(instant, "UTC")
+    today = brief and at.date() == datetime.now(at.tzinfo).date()
+    return at.strftime("%H:%M:%S %Z" if today else "%Y-%m-%d %H:%M:%S %Z")
+
+
+def when(instant: str | None, zone: str | None = None, *, brief: bool = False) -> str:
+    return f"{stamp(instant, zone, brief=brief)} ({relative(instant)})" if instant else ""
+
+
+def parse_instant(field: str, text: str, zone: tzinfo | None = None) -> float:
+    """ISO 8601. Without an offset it is in `zone`, or else in this machine's."""
+    try:
+        at = datetime.fromisoformat(text.strip().upper())
+        if not 1970 <= at.year <= 9000:
+            raise ValueError
+    except ValueError:
+        raise BadInput(
+            f"{field}: {text[:40]!r} is no instant from 1970 to 9000; "
+            "write it like 2030-03-01T03:00 or 2030-03-01T03:00+01:00"
+        ) from None
+    return (at if at.tzinfo else at.replace(tzinfo=zone)).timestamp()
+
+
+def parse_past(field: str, text: str) -> float:
+    """An instant, or a duration that counts back from now."""
+    if "-" in text:
+        return parse_instant(field, text)
+    return time.time() - parse_duration(field, text.removesuffix("ago"))

@@ -1,0 +1,89 @@
+-- Seeing what happened, through the views that "read" opens. Firing ids follow time, so the newest
+-- are found by id. One job's firings are asked for as a range of names, in the order of the index
+-- on (job_name, id): given "=", the planner may walk all firings by id to find a job that has none.
+
+-- name: situation
+SELECT frozen_at, frozen_by, running,
+       (SELECT count(*) FROM scheduler.fire_requests) AS requested,
+       (SELECT count(*) FROM scheduler.daemons WHERE alive) AS daemons
+FROM scheduler.overview;
+
+-- name: job_counts
+SELECT (SELECT count(*) FROM scheduler.jobs) AS total,
+       (SELECT count(*) FROM scheduler.troubled_jobs) AS troubled;
+
+-- name: job_states
+-- Troubled jobs first. If they fall short of the limit, "troubled" holds them all.
+WITH troubled AS MATERIALIZED (
+    SELECT name FROM scheduler.troubled_jobs ORDER BY name LIMIT %(limit)s
+), shown AS MATERIALIZED (
+    SELECT name, true AS troubled FROM troubled
+    UNION ALL
+    (SELECT name, false FROM scheduler.jobs WHERE name NOT IN (TABLE troubled)
+     ORDER BY name LIMIT %(limit)s - (SELECT count(*) FROM troubled))
+)
+SELECT s.name, s.state, shown.troubled, s.schedule, s.timezone, s.action, s.next_at, s.running,
+       r.last_status, r.last_at, coalesce(r.outcomes, '{}') AS outcomes
+FROM shown,
+     LATERAL (SELECT * FROM scheduler.job_status WHERE name = shown.name LIMIT 1) s,
+     LATERAL (SELECT array_agg(status ORDER BY id) AS outcomes,
+                     (array_agg(status ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_status,
+                     (array_agg(ended_at ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_at
+              FROM (SELECT id, status, ended_at FROM scheduler.firings
+                    WHERE job_name BETWEEN shown.name AND shown.name
+                    ORDER BY job_name DESC, id DESC LIMIT 20) f) r
+ORDER BY shown.troubled DESC, shown.name;
+
+-- name: job_state
+SELECT state, next_at, running, invalid_reason, last_success_at
+FROM scheduler.job_status WHERE name = %(name)s;
+
+-- name: job_changes
+SELECT version, changed_at, changed_by, removed, schedule, timezone, action, payload, active,
+       date_part('epoch', timeout) AS timeout, overlap, date_part('epoch', grace) AS grace, description
+FROM scheduler.job_versions WHERE name = %(name)s ORDER BY version DESC LIMIT %(limit)s;
+
+-- name: job_firings
+-- The newest first. Time filters after the limit, or too few matches would have it read them all.
+SELECT * FROM (
+    SELECT * FROM scheduler.firings
+    WHERE job_name BETWEEN %(name)s AND %(name)s
+      AND (NOT %(failed)s OR status <> 'succeeded' AND status <> 'running')
+    ORDER BY job_name DESC, id DESC LIMIT %(limit)s) f
+WHERE %(since)s::float8 IS NULL OR coalesce(started_at, ended_at) >= to_timestamp(%(since)s);
+
+-- name: all_firings
+-- As "job_firings", of every job.
+SELECT * FROM (
+    SELECT * FROM scheduler.firings
+    WHERE NOT %(failed)s OR status <> 'succeeded' AND status <> 'running'
+    ORDER BY id DESC LIMIT %(limit)s) f
+WHERE %(since)s::float8 IS NULL OR coalesce(started_at, ended_at) >= to_timestamp(%(since)s);
+
+-- name: running_firings
+-- The planner knows that a finished record has an end, and so reads none of them.
+SELECT * FROM scheduler.firings WHERE job_name = %(name)s AND ended_at IS NULL ORDER BY id;
+
+-- name: one_firing
+SELECT * FROM scheduler.firings WHERE job_name = %(name)s AND id = %(id)s;
+
+-- name: newest_firing
+SELECT id FROM scheduler.firings ORDER BY id DESC LIMIT 1;
+
+-- name: firings_since
+-- For --follow, in one snapshot: what became of the ids above "after" and of those still "awaited",
+-- and which transactions are under way.
+WITH seen AS MATERIALIZED (
+    SELECT * FROM scheduler.firings WHERE id > %(after)s
+    UNION ALL
+    SELECT * FROM scheduler.firings WHERE id = ANY (%(awaited)s::bigint[])
+)
+SELECT pg_snapshot_xmin(pg_current_snapshot())::text::bigint AS oldest_transaction,
+       pg_snapshot_xmax(pg_current_snapshot())::text::bigint AS next_transaction,
+       ARRAY(SELECT id FROM seen WHERE status <> 'running') AS ended,
+       ARRAY(SELECT id FROM scheduler.firings WHERE ended_at IS NULL
+             UNION ALL SELECT id FROM scheduler.fire_requests) AS unfinished,
+       ARRAY(SELECT to_json(seen) FROM seen
+             WHERE status <> 'running' AND %(wanted)s AND job_name = coalesce(%(name)s, job_name)
+               AND (NOT %(failed)s OR status <> 'succeeded')
+             ORDER BY ended_at, id) AS firings;
