@@ -1,0 +1,73 @@
+"""`make demo`: local servers in the folder named, a daemon, five jobs and a receiver."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from cli.local import find
+from sql import BadInput
+
+EXAMPLES = Path(__file__).parent
+SCHEDULER = [sys.executable, "-m", "cli"]
+JOBS = [
+    "ores.mq.metrics_scrape",
+    "orders.reconcile",
+    "compute.v1.reap.stale_results",
+    "reporting.daily_risk",
+    "reporting.retired_report",
+]
+
+
+def demo(folder, stack):
+    # Nothing that is set up for real servers may reach the demo.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SCHEDULER_", "NATS_", "PG"))}
+    env["SCHEDULER_LOCAL"] = str(folder)
+
+    def start(*command, **options):
+        process = stack.enter_context(subprocess.Popen(command, env=env, text=True, **options))
+        stack.callback(process.terminate)
+        return process
+
+    def scheduler(*args):
+        return subprocess.check_output([*SCHEDULER, *args], env=env, text=True)
+
+    with suppress(BadInput):
+        find(folder)
+        sys.exit(f"a demo already runs in {folder}")
+    daemon = start(*SCHEDULER, "run")
+    while "NATS_URL" not in env:
+        if daemon.poll() is not None:
+            return daemon.returncode
+        time.sleep(0.05)
+        with suppress(BadInput):
+            env["NATS_URL"] = find(folder)["NATS_URL"]
+
+    key = folder / "reporting.key"
+    key.write_text(scheduler("receiver-key", "reporting"))
+    receiver = start(sys.executable, EXAMPLES / "receiver.py", key, stdout=subprocess.PIPE)
+    scheduler("queue", "create", "orders")
+    print(receiver.stdout.readline(), end="", flush=True)  # it listens
+    start("cat", stdin=receiver.stdout)
+    for name in ("jobs.toml", "demo.toml"):
+        scheduler("apply", EXAMPLES / name)
+    # Once now, rather than wait for the top of the minute.
+    for job in JOBS:
+        scheduler("fire", job)
+    command = os.path.relpath(Path(sys.executable).with_name("scheduler"))
+    print(
+        "\nThe jobs go on firing; the receiver refuses reporting.retired_report on purpose.\n"
+        f"In another terminal, try: {command} status --watch --local {folder}\n"
+        "Ctrl-C stops everything.\n",
+        flush=True,
+    )
+    return daemon.wait()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        sys.exit(demo(Path(sys.argv[1]), stack))
