@@ -49,7 +49,7 @@ class NatsClient:
         if not headers:
             return self._write(f"PUB {subject} {reply} {len(body)}", body)
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        head = f"NATS/1.0\r\n{lines}\r\n".encode()
+        head = f"NATS/1.0\r\n{lines}\r\n".encode(errors="surrogateescape")
         self._write(f"HPUB {subject} {reply} {len(head)} {len(head + body)}", head + body)
 
     def subscribe(self, subject):
