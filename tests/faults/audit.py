@@ -1,0 +1,73 @@
+"""Judging one job's records against the effects that were counted without them."""
+
+from bisect import bisect_right
+from collections import Counter
+from itertools import pairwise
+from typing import NamedTuple
+
+# What each status promises about the number of effects.
+PROMISED = {"succeeded": {1}, "failed": {0}, "skipped": {0}, "unknown": {0, 1}}
+KINDS = ("doubled", "false", "left running", "unexplained gap")
+
+
+class Record(NamedTuple):
+    """Instants are seconds. `due_since` is the first occurrence that this firing stands for."""
+
+    id: int
+    status: str
+    occurrence: float
+    due_since: float
+    manual: bool = False
+
+
+def attribute(records, stamps):
+    """Effects per firing id, for effects that cannot name their firing.
+
+    Each is stamped with the highest id handed out when it happened. A job has one firing at work at
+    a time, so that is the latest one not skipped. Only an `unknown` firing may take effect late,
+    while the next one is at work.
+    """
+    started = sorted(record for record in records if record.status != "skipped")
+    ids, effects = [None, *(record.id for record in started)], Counter()
+    for stamp in stamps:
+        effects[ids[bisect_right(started, stamp, key=lambda record: record.id)]] += 1
+    for earlier, later in pairwise(started):
+        surplus = effects[later.id] > max(PROMISED.get(later.status, {1}))
+        if surplus and earlier.status == "unknown" and not effects[earlier.id]:
+            effects.update({earlier.id: 1, later.id: -1})
+    return effects
+
+
+def audit(records, effects, outages, span):
+    """Yields (kind, text) for each broken promise of a job that is due every second.
+
+    `effects` counts per firing id. `outages` are the (start, end) in which an occurrence may be
+    missed, and `span` is the first and the last occurrence that must be accounted for.
+    """
+    for record in records:
+        count = effects.get(record.id, 0)
+        if count > 1:
+            yield "doubled", f"{record} has {count} effects"
+        elif record.status == "running":
+            yield "left running", str(record)
+        elif count not in PROMISED[record.status]:
+            yield "false", f"{record} has {count} effects"
+    for stray in effects.keys() - {record.id for record in records}:
+        yield "false", f"an effect of firing {stray} has no record"
+
+    scheduled = sorted((r for r in records if not r.manual), key=lambda r: r.occurrence)
+    first, last = span
+    expected = min(first, scheduled[0].due_since) if scheduled else first
+    for record in scheduled:
+        if record.due_since < expected:
+            yield "doubled", f"{record} repeats an occurrence"
+        elif record.due_since > expected:
+            yield "unexplained gap", f"no record stands for {expected}, before {record}"
+        elif not all(
+            any(start <= missed <= end for start, end in outages)
+            for missed in range(int(max(first, expected)), int(record.occurrence))
+        ):
+            yield "unexplained gap", f"no outage explains {record}"
+        expected = record.occurrence + 1
+    if expected <= last:
+        yield "unexplained gap", f"no record from {expected} on"

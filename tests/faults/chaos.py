@@ -1,0 +1,130 @@
+"""The soak's faults. Each strikes, lasts a moment, and is mended before the next."""
+
+import signal
+from contextlib import contextmanager
+from time import sleep
+
+from tests.faults.harm import CLAIM, frozen, limit_connections, promote, terminate_backends
+
+
+class Chaos:
+    def __init__(self, rig, random):
+        self.rig, self.random = rig, random
+        self.outages = []  # by the database's clock: when occurrences could be missed
+        self.deck = []
+
+    def strike(self):
+        """Inject the next fault, and return its name. Each kind comes once in a round."""
+        if not self.deck:
+            self.deck = self.random.sample(FAULTS, len(FAULTS))
+        fault = self.deck.pop()
+        # The jobs are due on the second, so that is when most is at stake.
+        sleep((self.random.uniform(-0.02, 0.2) - self.rig.postgres.now()) % 1)
+        fault(self)
+        return fault.__name__.replace("_", " ")
+
+    def kill_daemon(self):
+        self._replace(lambda daemon: daemon.process.kill())
+
+    def stop_daemon(self):
+        def stop(daemon):
+            assert daemon.stop() == 0, daemon.log[-5000:]
+
+        self._replace(stop)
+
+    def freeze_daemon(self):
+        daemon = self.random.choice(self.rig.daemons)
+        with self._outage(), frozen(daemon.process.pid):
+            self._last(self.rig.silence * 2)
+
+    def freeze_claim(self):
+        """Its locks stay held, as they do when a daemon freezes inside a claim."""
+        with self._outage(), self._claim():
+            self._last(self.rig.silence * 1.5)
+
+    def lose_claim(self):
+        with self._outage(), self._claim() as trap:
+            if trap.caught.is_set():
+                self.random.choice((trap.cut, trap.cut_client))()
+
+    def terminate_backends(self):
+        with self._outage():
+            terminate_backends(self.rig.db)
+
+    def cut_postgres(self):
+        with self._outage():
+            self.rig.to_postgres.cut()
+
+    def restart_postgres(self):
+        with self._outage(), self._postgres_down(signal.SIGINT):
+            self._last(0.5)
+
+    def crash_postgres(self):
+        with self._outage(), self._postgres_down(signal.SIGQUIT):
+            self._last(0.5)
+
+    def standby_and_promotion(self):
+        with self._outage():
+            with self._postgres_down(signal.SIGINT):
+                (self.rig.postgres.data / "standby.signal").touch()
+            self._last(1)
+            promote(self.rig.postgres)
+
+    def exhaust_slots(self):
+        with self._outage():
+            limit_connections(self.rig.db, self.random.randint(4, 8))
+            terminate_backends(self.rig.db)
+            self._last(2)
+            limit_connections(self.rig.db, -1)
+
+    def step_clock(self):
+        with self._outage():
+            self.rig.postgres.step(self.random.choice((-2, -1, 5, 60)))
+
+    def restart_nats(self):
+        self.rig.stop_nats()
+        self._last(1)
+        self.rig.start_nats()
+
+    def cut_nats(self):
+        self.rig.to_nats.cut()
+
+    def freeze_nats(self):
+        """Messages wait for a server that may only be slow, so this too delays occurrences."""
+        with self._outage(), frozen(self.rig.nats.process.pid):
+            self._last(7)
+
+    def _last(self, at_most):
+        sleep(at_most * self.random.random() ** 2)
+
+    def _replace(self, end):
+        """The first daemon is spared, so that one process's memory is seen from start to end."""
+        daemons, index = self.rig.daemons, self.random.choice((1, 2))
+        # One that was only just started may not have its signal handlers yet.
+        if "performs" in daemons[index].log:
+            end(daemons[index])
+        daemons[index].__exit__()
+        daemons[index] = self.rig.new_daemon()
+
+    @contextmanager
+    def _outage(self):
+        start = self.rig.postgres.now()
+        yield
+        self.outages.append(sorted((start, self.rig.postgres.now())))
+
+    @contextmanager
+    def _claim(self):
+        trap = self.rig.to_postgres.trap(CLAIM, answer=self.random.random() < 0.5)
+        assert trap.caught.wait(120), "nothing is being claimed"
+        yield trap
+        trap.release()
+
+    @contextmanager
+    def _postgres_down(self, how):
+        self.rig.db.close()
+        self.rig.postgres.stop(how)
+        yield
+        self.rig.postgres.start()
+
+
+FAULTS = [f for name, f in vars(Chaos).items() if name[0] != "_" and name != "strike"]

@@ -1,0 +1,69 @@
+"""Ways to harm the servers and daemons that a test has started."""
+
+import os
+import signal
+import time
+from contextlib import contextmanager
+from glob import glob
+from pathlib import Path
+
+from tests.servers import Postgres
+
+# What a proxy sees of the round trip that writes a claim and commits it.
+CLAIM = b"EXECUTE claim("
+PROBE = str(Path(__file__).with_name("probe.py"))
+
+
+@contextmanager
+def frozen(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+def terminate_backends(db):
+    """Returns how many of the daemons' sessions it ended."""
+    return db.postgres.admin(
+        "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity"
+        " WHERE usename = %s AND application_name <> 'test'",
+        (db.name,),
+    )[0][0]
+
+
+def limit_connections(db, limit):
+    db.postgres.admin(f"ALTER ROLE {db.name} CONNECTION LIMIT {limit}")
+
+
+def promote(postgres):
+    assert postgres.admin("SELECT pg_promote()") == [(True,)]
+
+
+class ClockedPostgres(Postgres):
+    """A server whose wall clock can be stepped, through libfaketime. The host's is left alone."""
+
+    def __init__(self, **settings):
+        libraries = glob("/usr/lib/*/faketime/libfaketime.so.1")
+        assert libraries, "libfaketime is not installed; on Debian: apt-get install libfaketime"
+        super().__init__(**settings)
+        self.skew = 0
+        self.step(0)
+        self.env = os.environ | {
+            "LD_PRELOAD": libraries[0],
+            "FAKETIME_TIMESTAMP_FILE": str(self.dir / "skew"),
+            "FAKETIME_NO_CACHE": "1",
+            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "NO_FAKE_STAT": "1",
+        }
+
+    def step(self, seconds):
+        self.skew += seconds
+        (draft := self.dir / "skew.new").write_text(f"{self.skew:+d}\n")
+        draft.chmod(0o644)
+        draft.replace(self.dir / "skew")
+
+    def now(self):
+        return time.time() + self.skew

@@ -1,0 +1,106 @@
+"""Long outages and steps of the database's clock."""
+
+from datetime import timedelta
+from itertools import pairwise
+
+import pytest
+
+from tests.faults.harm import PROBE
+from tests.faults.watch import SECONDLY, assert_true_records, counting, succeeds, timed
+from tests.servers import wait_for
+
+MONTH = 30 * 86400
+
+
+def assert_one_firing_for_the_leap(db, name):
+    firings = db.firings(name)
+    (leap,) = [
+        (earlier, later)
+        for earlier, later in pairwise(firings)
+        if later.scheduled_for - earlier.scheduled_for > timedelta(hours=1)
+    ]
+    earlier, later = leap
+    assert later.scheduled_for - earlier.scheduled_for >= timedelta(seconds=MONTH)
+    first_missed = earlier.scheduled_for.timestamp() + 1
+    since = r"SELECT date_part('epoch', substring(%s FROM 'due since (\S+)')::timestamptz)"
+    assert db.value(since, later.detail) == first_missed
+    assert later.status == "succeeded"
+
+
+@pytest.mark.parametrize("down", [True, False], ids=["daemon-down", "clock-stepped"])
+def test_a_month_of_a_one_second_job_is_one_firing(clocked_db, start, down):
+    db, schedules = clocked_db, {"interval": SECONDLY, "cron": "* * * * * *"}
+    daemon = start(db, SCHEDULER_RETENTION="90d")
+    for name, schedule in schedules.items():
+        counting(db, name, schedule, overlap=True, timezone="Europe/Berlin")
+    for name in schedules:
+        succeeds(db, name)
+    if down:
+        assert daemon.stop() == 0
+    db.postgres.step(MONTH)
+    leapt = (
+        "SELECT count(DISTINCT job_name) FROM scheduler.firings"
+        " WHERE scheduled_for > now() - interval '1 day'"
+    )
+    with timed("a month's catching up"):
+        if down:
+            start(db, SCHEDULER_RETENTION="90d")
+        wait_for(lambda: db.value(leapt) == len(schedules))
+    assert_true_records(db)
+    for name in schedules:
+        assert_one_firing_for_the_leap(db, name)
+
+
+def test_a_clock_stepped_back_repeats_no_occurrence(clocked_db, start):
+    db = clocked_db
+    start(db)
+    jobs = ("untouched", "resumed", "rescheduled", "recreated")
+    for name in jobs:
+        counting(db, name, SECONDLY)
+    succeeds(db, "recreated", 4)
+    db.postgres.step(-4)
+    db.rows("SELECT scheduler.pause('resumed'), scheduler.remove_job('recreated')")
+    db.rows("SELECT scheduler.resume('resumed')")
+    counting(db, "rescheduled", "* * * * * *")
+    counting(db, "recreated", SECONDLY)
+    for name in jobs:
+        succeeds(db, name)
+    assert_true_records(db)
+
+
+def test_manual_firings_and_timeouts_work_after_a_long_step_back(clocked_db, start):
+    db = clocked_db
+    start(db)
+    counting(db, "tick", SECONDLY)
+    succeeds(db, "tick")
+    db.postgres.step(-MONTH)
+    assert db.outcome(db.fire("tick")).status == "succeeded"
+    record = db.once("execute_sql", {"statement": "SELECT pg_sleep(600)"}, timeout=0.3)
+    assert record.status == "failed" and "timeout" in record.error
+
+
+def test_a_step_forward_buries_no_live_daemon(clocked_db, start, tmp_path):
+    db, silence = clocked_db, 5
+    start(db, silence=silence, SCHEDULER_HANDLERS=PROBE)
+    db.put("probe", "probe", {"until": str(tmp_path / "go")})
+    firing = db.fire("probe")
+    wait_for(lambda: db.firing(firing))
+    daemons = [start(db, silence=silence, SCHEDULER_HANDLERS=PROBE) for _ in range(2)]
+    beaten = "SELECT count(*) FROM scheduler.daemons WHERE seen_at > now() - interval '10 min'"
+    for _ in range(5):
+        db.postgres.step(3600)
+        wait_for(lambda: db.value(beaten) == 3)
+        assert db.firing(firing).status == "running"
+    assert not [daemon.log for daemon in daemons if "unavailable" in daemon.log]
+
+
+def test_a_daemon_killed_before_a_step_back_is_still_buried(clocked_db, start, tmp_path):
+    db = clocked_db
+    victim = start(db, silence=3, SCHEDULER_HANDLERS=PROBE)
+    db.put("probe", "probe", {"until": str(tmp_path / "go")})
+    firing = db.fire("probe")
+    wait_for(lambda: db.firing(firing))
+    victim.process.kill()
+    db.postgres.step(-MONTH)
+    start(db, silence=3)
+    assert db.outcome(firing).status == "unknown"
