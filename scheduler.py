@@ -364,7 +364,7 @@ class Settings:
 SILENCE = 15.0  # a daemon that is silent for this long may be taken for dead
 BATCH = 1000  # the most firings of one type in a claim
 BATCH_BYTES = 4 << 20  # and the most payload
-LINGER = 0.02  # how long an outcome may wait for others, to be stored with them
+LINGER = 0.05  # how long an outcome may wait for others, to be stored with them
 TICK = 0.02  # how often firings in hand are looked at
 QUEUE_LIMIT = 0.1 - TICK  # a firing that finds no worker in this time is handed back
 AHEAD = 0.25  # how early a handler is told of the next occurrence
@@ -536,6 +536,7 @@ class Loop:
         if ledger.facts["superuser"] and not daemon.context.installation:
             log.warning("connected as a superuser, so every job runs as one; use an ordinary role")
         daemon.context.installation = ledger.facts["installation"]
+        daemon.context.options = ledger.options
         ledger.run(end_own_session=(self.id,))
         self._close_own(ledger, "its outcome was lost in a failover or restore")
         # Before the first claim, or a daemon long dead would make its jobs overlap.

@@ -191,7 +191,9 @@ class Context:
     workers: int
     env: Mapping[str, str]
     wake: Callable[[], None]  # call it when `accepting` may have turned true
-    installation: str = ""  # known before anything fires
+    # Known before anything fires. The options are libpq's, or None behind a pooler.
+    installation: str = ""
+    options: str | None = None
     # For `scheduler check`: each server a handler is set up for, and why it is not connected.
     links: dict[str, str | None] = field(default_factory=dict)
     # Called about once a second. None may block.

@@ -18,6 +18,8 @@ Use = tuple[str, str | None]  # what a connection is for, and its database if no
 MAX_AGE = 50.0
 MAX_IDLE = 3.0
 _OPENING_AT_ONCE = 4
+# Stops a statement whose daemon was killed. As a start-up option, it outlasts DISCARD ALL.
+_OPTIONS = " -c client_connection_check_interval=1000"
 # libpq gives no SQLSTATE for a refused connection. These are PostgreSQL's and PgBouncer's words.
 _NO_SLOT = re.compile(
     "too many clients|too many connections|connection slots|no more connections|query_wait_timeout"
@@ -128,7 +130,8 @@ class Connections:
         (purpose, database), began, session = use, monotonic(), None
         try:
             name = f"scheduler {self.context.daemon} {purpose}"
-            session = Session(self.context.database_url, name, database)
+            options = None if self.context.options is None else self.context.options + _OPTIONS
+            session = Session(self.context.database_url, name, dbname=database, options=options)
             self.set_up[purpose](session, self._kept_waiting(use))
         except (psycopg.Error, OSError, UnicodeError) as error:
             if session:

@@ -57,9 +57,9 @@ class ExecuteSql(Handler):
         )
 
     def open(self, context: Context) -> None:
+        self.context = context
         self.connections = context.shared(Connections)
         self.connections.set_up["job"] = self._set_up
-        self.reset = b""
         self.prepare = self._warm
 
     def accepting(self) -> bool:
@@ -115,17 +115,18 @@ class ExecuteSql(Handler):
         """Leave nothing of this firing in the session. Returns whether it may be used again."""
         session.pgconn.notice_handler = None
         with suppress(psycopg.Error):
-            left_open = session.pgconn.transaction_status != _IDLE
-            rollback = session.query("rollback") if left_open else b""
-            deque(session.results(rollback + self.reset, briefly()), maxlen=0)
-            deque(iter(session.pgconn.notifies, None), maxlen=0)
-            return not firing.cancelled
+            if session.pgconn.transaction_status != _IDLE:
+                session.run(session.query("rollback"), briefly())
+            if session.discard() and not firing.cancelled:
+                if self.context.options is None:
+                    self._set_up(session, briefly())
+                return True
         return False
 
     def _set_up(self, session: Session, waiting: Waiting) -> None:
-        set_up = session.query("job_session", session.name)
-        self.reset = session.query("reset_session") + set_up
-        session.pid = int(session.run(set_up + session.query("backend_pid"), waiting)[-1] or 0)
+        if self.context.options is None:
+            query = session.query("job_session", session.name) + session.query("backend_pid")
+            session.pid = int(session.run(query, waiting)[-1] or 0)
 
     def _warm(self, payloads: list[str]) -> None:
         for text in payloads:

@@ -1,13 +1,12 @@
 """nats_publish: a notification, or a signed request that waits for its acknowledgement."""
 
 import json
-from contextlib import suppress
 
 from handlers import Context, Firing, Handler
 from handlers.bridge import Bridge
 from handlers.errand import Errand
 from handlers.message import Message, check_headers, check_subject, headers_for
-from handlers.payload import Payload, body_text, dumps, refuse_unknown, text_at
+from handlers.payload import Number, Payload, body_text, refuse_unknown, text_at
 from handlers.report import LIMIT
 from handlers.signing import Signer
 from sql import BadInput
@@ -16,6 +15,8 @@ from sql.session import Session, briefly
 ACTION = "nats_publish"
 
 _KEYS = frozenset({"subject", "receiver", "body", "headers"})
+# Lenient, so that no quirk elsewhere in a reply hides its error.
+_read_reply = json.JSONDecoder(strict=False, parse_int=Number, parse_float=Number).decode
 
 
 def check_receiver(receiver: str) -> None:
@@ -79,25 +80,28 @@ class NatsPublish(Handler):
 
 
 def _acknowledged(firing: Firing, headers: dict[str, str], body: bytes) -> None:
-    text = body[: LIMIT + 4].decode(errors="replace")
-    if headers.get("status") == "503" and not body:
-        firing.end("failed", "no responders: nobody is subscribed to the subject")
-    elif reason := _refusal(headers, body):
-        firing.end("failed", reason, text or None)
+    text = body[: LIMIT + 4].decode(errors="replace") or None
+    try:
+        reason = _refusal(headers, body)
+    except RecursionError:
+        firing.end("unknown", "the reply is nested too deeply to tell whether it is an error", text)
     else:
-        firing.end("succeeded", None, text or None)
+        firing.end("failed" if reason else "succeeded", reason, text)
 
 
 def _refusal(headers: dict[str, str], body: bytes) -> str | None:
+    if headers.get("status") == "503" and not body:
+        return "no responders: nobody is subscribed to the subject"
     for name in ("nats-service-error", "x-error"):
         if name in headers:
             code = headers.get("nats-service-error-code")
             return (headers[name] or "the receiver gave no reason") + (f" ({code})" if code else "")
-    with suppress(ValueError, RecursionError):
-        reply = json.loads(body.decode("utf-8-sig", "replace"), strict=False) if body else None
-        if isinstance(reply, dict) and (error := reply.get("error")):
-            return error if isinstance(error, str) else dumps(error)
-    return None
+    try:
+        reply = _read_reply(body.decode("utf-8-sig", "replace")) if body else None
+    except ValueError:
+        return None
+    error = reply.get("error") if isinstance(reply, dict) else None
+    return body_text(error) if error else None
 
 
 HANDLER = NatsPublish

@@ -20,7 +20,10 @@ class Ledger:
         self.session = session = Session(url, f"scheduler {daemon} loop")
         try:
             self.backend = self._backend(session)
-            if self.backend != session.pgconn.backend_pid:
+            pooled = self.backend != session.pgconn.backend_pid
+            # The start-up options in force, for other connections to add to. A pooler takes none.
+            self.options = None if pooled else session.conn.info.options
+            if pooled:
                 self._refuse_shared_backends(url)
             schema.migrate(session.conn)
             session.own(silence * 2 / 3, patience(silence))

@@ -37,6 +37,7 @@ _FAILED, _COPY_IN, _COPY_OUT, _ROW = map(
         pq.ExecStatus.SINGLE_TUPLE,
     ),
 )
+_DISCARD = QUERIES["discard"].encode()
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -66,13 +67,13 @@ def _template(name: str) -> list[bytes]:
 
 
 class Session:
-    def __init__(self, url: str, name: str, database: str | None = None) -> None:
+    def __init__(self, url: str, name: str, **overrides: str | None) -> None:
         self.name = name
-        self.conn = connect(url, name, **({"dbname": database} if database else {}))
+        self.conn = connect(url, name, **overrides)
         self.pgconn = self.conn.pgconn
         self.opened = time.monotonic()
         self.encoding = "utf-8"
-        self.pid = 0
+        self.pid = self.pgconn.backend_pid
         self._socket = self.pgconn.socket
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
@@ -151,6 +152,21 @@ class Session:
                 yield result
         if error:
             raise error
+
+    def discard(self) -> bool:
+        """Leave nothing of its past in the session. Returns whether that worked.
+
+        Every statement pays for this, so it makes as few calls as it can: each one hands the
+        interpreter to another thread.
+        """
+        pgconn = self.pgconn
+        pgconn.send_query(_DISCARD)
+        if not self._poll.poll(5000):
+            return False
+        failures = [result for result in iter(pgconn.get_result, None) if result.status == _FAILED]
+        while pgconn.notifies():
+            pass
+        return not failures
 
     def cancelling(self, cancelled: Callable[[], object]) -> Waiting:
         """A `waiting` that cancels the running statement once `cancelled`.

@@ -33,7 +33,7 @@ class Database:
 
     def rows(self, statement, *params):
         cursor = self.conn.execute(statement, params or None)
-        return cursor.fetchall() if cursor.description else None
+        return cursor.fetchall() if cursor.description is not None else None
 
     def value(self, statement, *params):
         rows = self.rows(statement, *params)

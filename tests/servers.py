@@ -133,7 +133,7 @@ class Postgres(Server):
     def admin(self, statement, params=None, database="postgres"):
         with psycopg.connect(self.url(database), autocommit=True) as conn:
             cursor = conn.execute(statement, params)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     def new_database(self, options=""):
         """The name of a new database, and of the ordinary role that owns it."""

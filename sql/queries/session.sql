@@ -1,5 +1,4 @@
--- Setting up the daemon's connections, and what its handlers ask. SET, not start-up options,
--- which PgBouncer refuses.
+-- Setting up the daemon's connections, and what its handlers ask.
 
 -- name: backend_pid
 SELECT pg_catalog.pg_backend_pid();
@@ -24,13 +23,11 @@ SELECT pg_catalog.set_config(name, value, false) FROM (VALUES
 ) AS setting (name, value);
 
 -- name: job_session
--- The check interval stops a statement whose daemon was killed.
+-- Behind a pooler, in place of start-up options: PgBouncer refuses some, and DISCARD undoes the rest.
 SET application_name = $1; SET client_encoding = 'UTF8'; SET client_connection_check_interval = 1000;
 
--- name: reset_session
--- What DISCARD ALL does, in a form that can share a round trip with job_session.
-CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; DEALLOCATE ALL; UNLISTEN *;
-SELECT pg_catalog.pg_advisory_unlock_all(); DISCARD PLANS; DISCARD TEMP; DISCARD SEQUENCES;
+-- name: discard
+DISCARD ALL;
 
 -- name: begin
 BEGIN;
