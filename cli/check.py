@@ -94,7 +94,8 @@ def _require_schema(session: Session) -> None:
         if not str(error).startswith("42P01"):  # no such table
             raise
         version = 0
-    schema.refuse_newer(version)
+    if problem := schema.too_new(version):
+        raise Unusable(problem)
     if version < schema.VERSION:
         state = "an older schema" if version else "no scheduler schema"
         raise Unusable(f"the database has {state}; run `scheduler init`")

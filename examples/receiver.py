@@ -79,13 +79,20 @@ async def serve(key_file):
         if message.reply:
             await client.publish(message.reply, json.dumps(reply).encode())
 
-    client = await nats.connect(os.environ["NATS_URL"].split(","), max_reconnect_attempts=-1)
+    async def on_error(error):
+        print(f"receiver: {error}", file=sys.stderr)
+
+    servers = os.environ["NATS_URL"].split(",")
+    client = await nats.connect(servers, max_reconnect_attempts=-1, error_cb=on_error)
     # In a queue group, one of several copies gets each request.
     await client.subscribe(SUBJECT, queue=RECEIVER, cb=on_request)
     await client.flush()
     await client.flush()  # the first may overtake the subscription
     print(f"receiver: listening on {SUBJECT}", flush=True)
-    await asyncio.Event().wait()
+    try:
+        await asyncio.Event().wait()
+    finally:
+        await client.close()
 
 
 if __name__ == "__main__":
