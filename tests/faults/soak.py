@@ -91,8 +91,10 @@ class Soak:
         """Let every job catch up and every record close. Whatever does not, the audit reports."""
         db, self.last = self.rig.db, int(self.rig.postgres.now())
         behind = "SELECT true FROM scheduler.job_status WHERE next_at <= to_timestamp(%s) LIMIT 1"
-        busy = "SELECT true FROM scheduler.overview WHERE running > 0"
+        busy = (
+            "SELECT true FROM scheduler.overview WHERE running > 0"
             " UNION SELECT true FROM scheduler.fire_requests"
+        )
         with suppress(AssertionError):
             wait_for(lambda: not db.value(behind, self.last), 60)
         db.rows("SELECT scheduler.freeze()")
