@@ -209,6 +209,15 @@ def test_a_statement_that_commits_in_spite_of_its_cancellation_succeeded(live):
     assert record.status == "failed" and "timeout" in record.error and values(live) == ["1", "2"]
 
 
+def test_an_unconfirmed_cancellation_is_unknown_until_the_outcome_comes(live):
+    wait = AT_THE_GATE.replace("SELECT", "PERFORM")
+    deaf = f"LOOP BEGIN {wait}; RETURN; EXCEPTION WHEN query_canceled THEN NULL; END; END LOOP"
+    with gate(live):
+        record = run(live, do(deaf), 1)
+        assert record.status == "unknown" and "timeout" in record.error and blocked(live)
+    wait_for(lambda: live.firing(record.id).status in ("succeeded", "failed"))
+
+
 def test_a_connection_lost_after_sending_is_unknown_and_nothing_is_sent_again(live):
     statement = (
         "INSERT INTO t SELECT random(); COMMIT; SELECT pg_terminate_backend(pg_backend_pid())"

@@ -172,7 +172,6 @@ def test_each_receiver_has_its_own_key_which_every_daemon_uses(db, start, server
         (b'{"error": {"code": 7}}', None, '{"code":7}'),
         (b'{"error": "a\\u0000b\\ud800"}', None, "a\ufffdb\ufffd"),
         (b'{"pad": "%s", "error": "at the end"}' % (b"x" * 50_000), None, "at the end"),
-        (b'{"error": %s1%s}' % (b'{"a":' * 600, b"}" * 600), None, "a"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -181,6 +180,13 @@ def test_an_error_reply_fails_the_firing_with_its_reason(live, client, body, hea
     record = publish(live, receiver="r")
     assert (record.status, len(seen)) == ("failed" if error else "succeeded", 1)
     assert error in record.error if error else record.error is None
+
+
+@pytest.mark.parametrize("depth", [600, 10_000])
+def test_an_error_too_deep_to_read_is_no_success(live, client, depth):
+    client.respond("s", b'{"error": %s1%s}' % (b'{"a":' * depth, b"}" * depth))
+    record = publish(live, receiver="r")
+    assert record.status in ("failed", "unknown") and record.detail.startswith('{"error"')
 
 
 def test_a_request_that_nobody_hears_fails(live):

@@ -32,7 +32,7 @@ def check(payload):
     eval(payload.get("check", "0"))
 
 def run(firing):
-    return eval(firing.payload["run"])
+    return eval(firing.payload["run"], globals() | {"firing": firing})
 """
 MINIMAL = "ACTION = 'mine'\ndef run(firing): return 'done'"
 
@@ -139,6 +139,13 @@ def test_one_that_outlives_its_timeout_keeps_its_slot_and_its_overlap_rule(
     assert db.outcome(quick).status == "succeeded"
     [record] = wait_for(lambda: db.firings("slow", "succeeded"))
     assert (record.id, record.error, record.detail) == (first.id, None, "at last")
+
+
+def test_a_handler_can_see_that_it_is_cancelled(live):
+    watch = "next(firing.cancelled for _ in range(9999) if time.sleep(0.01) or firing.cancelled)"
+    record = live.once("python", {"run": f"throw(Failed({watch}))"}, "polite", timeout=1)
+    assert wait_for(lambda: live.firings("polite", "failed")) == [live.firing(record.id)]
+    assert live.firing(record.id).error == "timeout"
 
 
 def test_a_stuck_handler_does_not_block_the_exit(db, start, handler, tmp_path):
