@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, NoReturn
 import psycopg
 from croniter import CroniterBadDateError, croniter
 
-from handlers import THREAD_PREFIX, Claim, Context, Firing, Handler, Lease, registry, spawn
+from handlers import THREAD_PREFIX, Claim, Context, Firing, Handler, Lease, registry, spawn, text_of
 from handlers.report import Outage, Outcome, clean, log, log_outcomes, start_logging
 from sql import BadInput, Unusable, conninfo
 from sql.ledger import Ledger
@@ -309,7 +309,7 @@ def plan(group: list[Any], now: float) -> dict[str, Any]:
     """What becomes of a group of locked jobs: the "claim" query's input, from a row of "due"."""
     jobs, text, timezone, at, request, pending, last_claimed = group
     if request:
-        return {"jobs": jobs, "request": request, "occurrence": at}
+        return {"jobs": jobs, "request": request}
     try:
         schedule = parse_schedule(text, timezone)
         if pending and schedule.once is not None and schedule.once <= at:
@@ -538,7 +538,7 @@ class Loop:
         daemon.context.installation = ledger.facts["installation"]
         daemon.context.options = ledger.options
         ledger.run(end_own_session=(self.id,))
-        self._close_own(ledger, "its outcome was lost in a failover or restore")
+        self._close_own(ledger)
         # Before the first claim, or a daemon long dead would make its jobs overlap.
         daemon.tell(chores.bury(ledger, self.clock))
         self._cycle(ledger)
@@ -557,7 +557,7 @@ class Loop:
                     chores.prune_at = now + 0.03  # not at the cost of an occurrence's punctuality
                 else:
                     chores.prune(ledger, busy=bool(self.waiting))
-        self._close_own(ledger, "its daemon stopped", sign_off=(self.id,))
+        ledger.run(sign_off=(self.id,))
 
     def _sleep(self, ledger: Ledger) -> bool:
         """Wait for something to do. Returns whether that is a cycle, rather than a chore."""
@@ -704,16 +704,12 @@ class Loop:
         self.unstored, self.notes = [], set()
         self.daemon.tell(outcomes)
 
-    def _close_own(self, ledger: Ledger, error: str, **more: tuple[Any, ...]) -> None:
+    def _close_own(self, ledger: Ledger) -> None:
         """The beat comes first: it waits until a transaction that we lost has ended either way."""
-        self._collect()
-        held = [f for lane in self.daemon.lanes.values() for f in lane.held]
-        known = [] if more else [f.id for f in held + self.unstored]
-        own = self.id, known, self.in_doubt, error
-        asked_at = monotonic()
-        now = ledger.run(begin=(), beat=self._beat(), close_own=own, **more, commit=())["beat"][
-            "now"
-        ]
+        lanes = (*self.daemon.lanes.values(), self.daemon.missing)
+        known = [f.id for held in (self.unstored, *(lane.held for lane in lanes)) for f in held]
+        own, asked_at = (self.id, known, self.in_doubt), monotonic()
+        now = ledger.run(begin=(), beat=self._beat(), close_own=own, commit=())["beat"]["now"]
         self.clock.set(asked_at, now, now)
         self.in_doubt = None
 
@@ -851,7 +847,7 @@ class Daemon:
             firing.cancel("timeout")
         note = {}
         if firing.progress and now - firing.since > 0.2:
-            note["detail"] = clean(firing.progress)
+            note["detail"] = clean(text_of(firing.progress))
         if firing.cancelled and monotonic() - firing.cancelled_at >= handler.confirms_within:
             note["error"] = f"cancelled by {firing.cancelled}, and not seen to stop"
         if note != firing.note and not firing.status:

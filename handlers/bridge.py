@@ -19,6 +19,8 @@ from handlers.report import Outage
 
 # A server that takes this long to answer a PING is taken for lost.
 SILENCE = 5.0
+# With this many bytes waiting for their turn, no more messages are claimed.
+BACKLOG = 2 << 20
 _DENIED = re.compile(r'permissions violation for (publish|subscription) to "(.*)"', re.IGNORECASE)
 
 
@@ -26,7 +28,7 @@ class Bridge:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.servers = nats_settings.servers(context.env)
-        self.batches: deque[list[Message]] = deque()
+        self.batches: deque[tuple[int, list[Message]]] = deque()  # each with its bytes
         # Why nothing can be sent. None while connected, and during the first attempt.
         self.down: str | None = None if self.servers else "NATS is not configured; set NATS_URL"
         self.starting = bool(self.servers)
@@ -37,12 +39,12 @@ class Bridge:
             spawn("nats", self.loop.run_until_complete, self._stay_connected())
 
     def accepting(self) -> bool:
-        return not self.starting and len(self.batches) < 2
+        return sum(size for size, _ in list(self.batches)) < BACKLOG
 
     def send(self, messages: list[Message]) -> None:
         """Called from any thread. Each message's firing will end."""
         if messages:
-            self.batches.append(messages)
+            self.batches.append((sum([message.size for message in messages]), messages))
             if self.down:
                 self._fail_unsent()
             else:
@@ -52,7 +54,7 @@ class Bridge:
         error = f"never sent: {self.down or 'NATS was unavailable'}"
         with suppress(IndexError):
             while True:
-                for message in self.batches.popleft():
+                for message in self.batches.popleft()[1]:
                     message.firing.end("failed", error)
 
     def _set_state(self, down: str | None) -> None:
@@ -121,10 +123,7 @@ class Link:
         batches, work = self.bridge.batches, self.bridge.work
         while True:
             while batches:
-                batch = batches.popleft()
-                self.bridge.context.wake()
-                await self._send(batch)
-                del batch
+                await self._send(deque(batches.popleft()[1]))
             work.clear()
             idle = self.bridge.loop.call_later(SILENCE, work.set)
             await work.wait()
@@ -148,9 +147,9 @@ class Link:
         with suppress(Exception):
             await self.client.close()
 
-    async def _send(self, batch: list[Message]) -> None:
+    async def _send(self, rest: deque[Message]) -> None:
+        self.bridge.context.wake()
         spellings: dict[str, str] = {}
-        rest = deque(batch)
         try:
             while rest:
                 subject = rest[0].subject
@@ -168,7 +167,7 @@ class Link:
                     await self.client.publish(subject, message.body, reply, message.headers)
         finally:
             if rest:
-                self.bridge.batches.appendleft(list(rest))
+                self.bridge.batches.appendleft((0, list(rest)))
         await self._confirm()
 
     def _may_send(self, message: Message) -> bool:

@@ -178,6 +178,19 @@ CREATE TABLE scheduler.daemon (
     links      jsonb NOT NULL
 ) WITH (vacuum_truncate = off);
 
+-- However a daemon's row goes, no record is left running without it.
+CREATE FUNCTION scheduler.close_orphans() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    WITH orphan AS (DELETE FROM scheduler.running WHERE daemon = old.id RETURNING *)
+    INSERT INTO scheduler.finished
+    SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, action,
+           daemon, 'unknown', format('its daemon %s went silent', daemon), detail
+    FROM orphan;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER close_orphans AFTER DELETE ON scheduler.daemon
+    FOR EACH ROW EXECUTE FUNCTION scheduler.close_orphans();
+
 CREATE TABLE scheduler.receiver_key (
     receiver text COLLATE "C" PRIMARY KEY,
     key      text NOT NULL

@@ -44,7 +44,8 @@ WITH claim AS (
                        AND j.last_claimed = r.scheduled_for)
       AND r.id <> ALL (ARRAY(SELECT firing_id FROM scheduler.cancellation))
 ), rewound AS (
-    UPDATE scheduler.job j SET next_at = coalesce(c.due_since, c.scheduled_for)
+    UPDATE scheduler.job j SET next_at = coalesce(c.due_since, c.scheduled_for),
+        last_claimed = coalesce(c.due_since, c.scheduled_for) - interval '1 second'
     FROM claim c WHERE j.ctid = c.job AND NOT c.manual
     RETURNING c.id, c.record
 ), requested AS (
@@ -114,7 +115,7 @@ WITH locked AS (
         SELECT *, sum(payload_size) OVER (ORDER BY at ROWS UNBOUNDED PRECEDING) - payload_size AS bytes
         FROM (
             SELECT * FROM (
-                SELECT j.ctid AS job, j.schedule, j.timezone, j.next_at AS at,
+                SELECT j.ctid AS job, j.schedule, j.timezone, greatest(j.next_at, 'epoch') AS at,
                        NULL::bigint AS request, j.payload_size
                 FROM scheduler.job j
                 WHERE j.action = room.action AND j.next_at <= now() AND (SELECT scheduler.may_claim())
@@ -166,7 +167,7 @@ WITH plan AS MATERIALIZED (
 ), asked AS (
     DELETE FROM scheduler.request WHERE id = ANY (ARRAY(SELECT request FROM plan)) RETURNING *
 ), manual AS (
-    SELECT r.id, r.requested_at, NULL::timestamptz, NULL, NULL::boolean,
+    SELECT r.id, least(greatest(r.requested_at, 'epoch'), now()), NULL::timestamptz, NULL, NULL::boolean,
            j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
     FROM asked r, LATERAL (SELECT * FROM scheduler.job WHERE name = r.job_name LIMIT 1) j
 ), judged AS MATERIALIZED (
@@ -248,7 +249,7 @@ WHERE application_name = 'scheduler ' || $1::text || ' loop' AND pid <> pg_backe
 -- name: close_own
 -- Closes this daemon's records that it knows nothing of. Those of the claim made at $3, whose commit
 -- it never heard of, were not started. Any other was brought back by a failover or a restore.
--- $1 daemon, $2 the ids it knows, $4 the error for the others
+-- $1 daemon, $2 the ids it knows
 WITH lost AS (
     DELETE FROM scheduler.running
     WHERE daemon = $1::text AND id NOT IN (SELECT json_array_elements_text($2::json)::bigint)
@@ -259,7 +260,7 @@ SELECT id, scheduled_for, due_since, CASE WHEN unstarted IS NOT TRUE THEN starte
        job_version, manual, job_name, action, daemon,
        CASE WHEN unstarted THEN 'failed' ELSE 'unknown' END,
        CASE WHEN unstarted THEN 'never started: the connection was lost while it was being claimed'
-            ELSE coalesce(error, $4::text) END, detail
+            ELSE 'its outcome was lost in a failover or a restore' END, detail
 FROM lost;
 
 -- name: sign_off
@@ -288,7 +289,8 @@ WHERE usename = session_user AND application_name LIKE 'scheduler %'
        OR application_name LIKE '% loop');
 
 -- name: bury
--- Closes the firings of the dead among daemons $1: silent for $2 seconds, no session executing.
+-- Deletes the dead among daemons $1: silent for $2 seconds, with no session executing. A trigger
+-- closes their firings, which are returned.
 WITH dead AS (
     DELETE FROM scheduler.daemon WHERE id = ANY (ARRAY(
         SELECT id FROM scheduler.daemon d
@@ -299,16 +301,9 @@ WITH dead AS (
                             AND a.state = 'active')
         FOR UPDATE SKIP LOCKED))
     RETURNING id
-), orphan AS (
-    DELETE FROM scheduler.running WHERE daemon = ANY (ARRAY(SELECT id FROM dead)) RETURNING *
-), closed AS (
-    INSERT INTO scheduler.finished
-    SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, action,
-           daemon, 'unknown', format('its daemon %s went silent', daemon), detail
-    FROM orphan
-    RETURNING id, job_name, action, status, error
 )
-SELECT json_agg(json_build_array(id, job_name, action, status, error)) FROM closed;
+SELECT json_agg(json_build_array(id, job_name, action, 'unknown', 'its daemon went silent'))
+FROM scheduler.running WHERE daemon = ANY (ARRAY(SELECT id FROM dead)) AND EXISTS (TABLE dead);
 
 -- name: drop_cancellations
 DELETE FROM scheduler.cancellation WHERE ctid = ANY (ARRAY(
