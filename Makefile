@@ -22,7 +22,7 @@ test: $(VENV)/.extra-test | needs-all
 	$(BIN)/mypy
 	$(BIN)/pytest -n 4 $(ARGS)
 
-single: $(VENV)/.installed
+single: $(VENV)/.extra-single
 	$(BIN)/python -m cli.single dist/scheduler.pyz
 
 bench: $(VENV)/.extra-test $(VENV)/.extra-bench | needs-all

@@ -72,7 +72,7 @@ class Access(NamedTuple):
 
 def find(dir: str) -> dict[str, str]:
     """The variables that lead to the servers in `dir`. Waits if they are just starting."""
-    folder = Path(dir).expanduser()
+    folder = Path(os.path.expanduser(dir))
 
     def settled() -> bool:
         return not _is_locked(folder) or _is_locked(folder / SETTINGS)
@@ -237,7 +237,7 @@ def serve(dir: str, connections: int) -> Iterator[Servers]:
         raise BadInput("--local needs Linux; name your servers with --database-url and --nats")
     for program in ("initdb", "postgres", "nats-server"):
         find_program(program)
-    folder = Path(dir).expanduser().absolute()
+    folder = Path(os.path.expanduser(dir)).absolute()
     with ExitStack() as stack:
         servers = Servers(folder, stack)
         try:

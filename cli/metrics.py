@@ -78,7 +78,7 @@ class Metrics:
     def _count(self, outcomes: list[Outcome]) -> None:
         for o in outcomes:
             self.firings.get(o.action, self.firings[UNHANDLED])[o.status] += 1
-            if o.lateness is not None and o.duration is not None:
+            if o.lateness is not None and o.duration is not None and o.action in self.lateness:
                 self.lateness[o.action].add(o.lateness)
                 self.duration[o.action].add(o.duration)
 

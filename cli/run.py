@@ -1,5 +1,6 @@
 """`scheduler run`: the daemon, with its local servers, its listener and its service manager."""
 
+import logging
 import os
 import signal
 from contextlib import ExitStack
@@ -62,6 +63,7 @@ def run(args: Args) -> NoReturn:
         code = daemon.run()
         if notifier:
             notifier.turn()  # an idle daemon stops between two turns
+        logging.disable()  # that the local servers now go away is no outage
     leave(code)
 
 

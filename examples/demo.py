@@ -33,7 +33,10 @@ def demo(folder, stack):
         return process
 
     def scheduler(*args):
-        return subprocess.check_output([*SCHEDULER, *args], env=env, text=True)
+        done = subprocess.run([*SCHEDULER, *args], env=env, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stderr)
+        return done.stdout
 
     with suppress(BadInput):
         find(folder)

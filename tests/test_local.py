@@ -68,6 +68,7 @@ def test_it_keeps_its_data_and_leaves_no_process_however_it_ends(run, tmp_path):
         code = daemon.process.wait(60)
         if how == signal.SIGTERM:
             assert (code, alive(servers)) == (0, [])
+            assert daemon.log.endswith(" stopped\n")
         assert "no local servers" in scheduler(None, "status", "--local", folder, code=2).stderr
         daemon = run(folder)
         assert not alive(servers)
