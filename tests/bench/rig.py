@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import timeit
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -32,6 +33,10 @@ def daily_at(instant):
 
 def sleep_until(instant):
     time.sleep(max(0, instant - time.time()))
+
+
+def seconds(work, repeats=5):
+    return median(timeit.repeat(work, number=1, repeat=repeats))
 
 
 def peak_megabytes(daemon):
@@ -89,7 +94,7 @@ class Rig(ExitStack):
         streamed = self.client.jetstream("STREAM.INFO.bench")["state"]["messages"]
         return rows + queued + messages + streamed, max(at or 0, heard_at)
 
-    def burst(self, db, kinds, jobs=None, schedules=None, status="succeeded"):
+    def burst(self, db, kinds, jobs=None, schedules=None, status="succeeded", effects=True):
         """Firings per second of `jobs` jobs due at one instant, their `kinds` taken in turn.
 
         `schedules(instant, jobs)` gives a (schedule, zone) for each, if they are to differ.
@@ -121,7 +126,7 @@ class Rig(ExitStack):
             "SELECT status, error, count(*) FROM scheduler.firings WHERE id > %s GROUP BY 1, 2",
             first,
         )
-        expected = jobs if status == "succeeded" else 0
+        expected = jobs if effects and status == "succeeded" else 0
         wait_for(lambda: self.effects(db)[0] == expected, what=f"{expected} effects")
         return jobs / (max(ended, self.effects(db)[1]) - due)
 
@@ -141,13 +146,13 @@ class Rig(ExitStack):
         return self.rates[work]
 
 
-def put(db, kinds, schedules, jobs, prefix="burst"):
+def put(db, kinds, schedules, jobs):
     db.rows(
-        """SELECT count(scheduler.put_job(%s || '-' || n, s.v->>0, k.v->>0, k.v->1, s.v->>1))
+        """SELECT count(scheduler.put_job('job-' || n, s.v->>0, k.v->>0, k.v->1, s.v->>1))
            FROM generate_series(0, %s - 1) n
            JOIN jsonb_array_elements(%s::jsonb) WITH ORDINALITY k(v, i) ON k.i - 1 = n %% %s
            JOIN jsonb_array_elements(%s::jsonb) WITH ORDINALITY s(v, i) ON s.i - 1 = n %% %s""",
-        *(prefix, jobs, json.dumps(kinds), len(kinds), json.dumps(schedules), len(schedules)),
+        *(jobs, json.dumps(kinds), len(kinds), json.dumps(schedules), len(schedules)),
     )
 
 

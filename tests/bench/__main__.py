@@ -1,0 +1,32 @@
+"""The benchmark. Prints a Markdown table; docs/speed.md explains it."""
+
+import argparse
+
+from tests.bench import bursts, punctuality, scale
+from tests.bench.rig import Rig, hardware
+
+PARTS = {
+    "peers": bursts.against_peers,
+    "variety": bursts.variety,
+    "single": bursts.single_file,
+    "lateness": punctuality.lateness,
+    "notice": punctuality.notice,
+    "scale": scale.large_tables,
+    "queue": scale.full_queue,
+    "sustained": punctuality.sustained,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m tests.bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; default all")
+    parser.add_argument(
+        "--jobs", type=int, default=10_000, help="in a burst; the rest scales with it"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    with Rig(options.jobs, options.repeats) as rig:
+        print(f"{hardware()}\n\n| Work | Result | Target |\n|---|---|---|")
+        for part in options.parts or PARTS:
+            PARTS[part](rig)

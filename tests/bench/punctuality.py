@@ -1,0 +1,94 @@
+"""How late things happen: a lone job, a change made in SQL, and a steady load."""
+
+import time
+from contextlib import ExitStack
+from statistics import median
+
+from tests.bench import peers
+from tests.bench.rig import INSERT, WORK, daily_at, peak_megabytes, put, show, sleep_until
+from tests.servers import wait_for
+
+
+def _milliseconds_late(db):
+    """Every job here is due on a whole second."""
+    late = "SELECT date_part('epoch', at - date_trunc('second', at)) * 1000 FROM effect"
+    return [row[0] for row in db.rows(late)]
+
+
+def _p99(values):
+    return sorted(values)[int(len(values) * 0.99)]
+
+
+def lateness(rig):
+    """pg_cron fires at :00 throughout; our jobs keep out of its way, and out of each other's."""
+    with peers.pg_cron(rig, background=False) as cron, ExitStack() as stack:
+        cron.rows("SELECT cron.schedule('* * * * *', %s)", INSERT)
+        busy, *quiet = [stack.enter_context(rig.database()) for _ in range(8)]
+        for db in (busy, *quiet):
+            stack.enter_context(rig.daemon(db))
+        busy.put_sql("job", INSERT, "1-59 * * * * *")
+        began = int(time.time())
+        instants = [at for at in range(began + 185, began + 240, 5) if at % 60][: len(quiet)]
+        for db, instant in zip(quiet, instants, strict=True):
+            db.put_sql("job", INSERT, daily_at(instant))
+        sleep_until(began + 180)
+        busy.rows("SELECT scheduler.pause('job')")
+        wait_for(lambda: time.sleep(5) or len(_milliseconds_late(cron)) >= 5, 200)
+        theirs = median(_milliseconds_late(cron))
+        show("pg_cron, a lone statement each minute", f"median {theirs:.1f} ms late")
+        after_quiet = [late for db in quiet for late in _milliseconds_late(db)]
+        assert len(after_quiet) == len(quiet)
+        cases = {"each second": _milliseconds_late(busy), "after 3 minutes of quiet": after_quiet}
+        for when, late in cases.items():
+            show(
+                f"A lone statement {when}",
+                f"median {median(late):.1f} ms late, p99 {_p99(late):.1f} ms (of {len(late)})",
+                "pg_cron's median; 20 ms",
+                median(late) <= theirs and _p99(late) < 20,
+            )
+
+
+def notice(rig):
+    with rig.database() as db, rig.daemon(db):
+        added, fired = [], []
+        for number in range(20):
+            time.sleep(0.2)
+            began = time.time()
+            db.put_sql(name := f"job-{number}", INSERT)
+            while db.status(name).state == "pending":
+                time.sleep(0.0005)
+            added.append((time.time() - began) * 1000)
+            time.sleep(0.2)
+            began = time.time()
+            db.outcome(db.fire(name))
+            fired.append((rig.effects(db)[1] - began) * 1000)
+    for what, took in (("added in SQL is planned", added), ("fired in SQL takes effect", fired)):
+        figure = f"median {median(took):.1f} ms, worst {max(took):.1f} ms (of {len(took)})"
+        show(f"A job {what}", figure, "50 ms", max(took) < 50)
+
+
+def sustained(rig):
+    """Nine notifications to one statement, each job every second, with a minute's retention."""
+    jobs, kinds = rig.jobs // 5, [WORK["notifications"]] * 9 + [WORK["statements"]]
+    sample = """
+        SELECT count(*) / 30,
+               date_part('epoch', percentile_disc(0.99) WITHIN GROUP (
+                   ORDER BY started_at - scheduled_for)) * 1000,
+               (SELECT sum(pg_total_relation_size(oid))::float8 / 2^20 FROM pg_class
+                WHERE relnamespace = 'scheduler'::regnamespace AND relkind = 'r')
+        FROM scheduler.firings
+        WHERE status = 'succeeded'
+          AND scheduled_for BETWEEN now() - interval '32 s' AND now() - interval '2 s'"""
+    with rig.database() as db, rig.daemon(db, SCHEDULER_RETENTION="1m") as daemon:
+        put(db, kinds, [("* * * * * *", "UTC")], jobs)
+        began, minutes = int(time.time()), []
+        for minute in range(1, 11):
+            sleep_until(began + minute * 60 + 0.6)
+            minutes.append((*db.rows(sample)[0], peak_megabytes(daemon)))
+    rates, late, sizes, memory = zip(*minutes, strict=True)
+    what = f"{jobs:,} firings/s for ten minutes"
+    show(f"{what}: fewest that succeeded", f"{min(rates):,}/s", f"{jobs:,}/s", min(rates) >= jobs)
+    for name, values in (("p99 lateness, ms", late), ("tables, MB", sizes), ("daemon, MB", memory)):
+        figure = " ".join(f"{value:.0f}" for value in values)
+        level = median(values[7:]) <= 1.1 * max(values[3:6])
+        show(f"{what}: {name}, each minute", figure, "levels off", level)

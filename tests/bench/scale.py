@@ -1,0 +1,133 @@
+"""Large tables: an idle daemon, the commands, bursts, and a full queue."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from tests.bench.rig import (
+    INSERT,
+    WORK,
+    cpu_seconds,
+    peak_megabytes,
+    seconds,
+    show,
+)
+from tests.command import scheduler
+from tests.database import NEVER
+
+
+def _grow(db, jobs, firings):
+    """To `jobs` jobs, by `firings` more firings, one in 199 failed. Straight in, to be quick."""
+    db.rows(
+        """WITH new AS (
+               INSERT INTO scheduler.job (name, schedule, action, payload, pending, next_at)
+               SELECT 'job-' || n, %s, 'execute_sql', %s, false, '2099-01-01Z'
+               FROM generate_series((SELECT count(*) FROM scheduler.job), %s - 1) n RETURNING job)
+           SELECT count(scheduler.keep_version(job, false)) FROM new""",
+        *(NEVER, json.dumps({"statement": INSERT}), jobs),
+    )
+    db.rows(
+        """INSERT INTO scheduler.finished
+           SELECT nextval('scheduler.firing_id'), now(), NULL, now(), now(), 1, false,
+                  'job-' || n %% %s, 'execute_sql', '0123456789ab',
+                  CASE WHEN n %% 199 = 0 THEN 'failed' ELSE 'succeeded' END,
+                  CASE WHEN n %% 199 = 0 THEN '22012: division by zero' END, 'INSERT 0 1'
+           FROM generate_series(1, %s) n""",
+        *(jobs, firings),
+    )
+    # What autovacuum and the checkpointer would have done over the weeks that this stands for.
+    db.postgres.admin("VACUUM ANALYZE", database=db.name)
+    db.postgres.admin("CHECKPOINT")
+
+
+def large_tables(rig):
+    with rig.database() as db:
+        _grow(db, rig.jobs * 10, rig.jobs * 500)
+        _idle(rig, db)
+        _commands(rig, db)
+        _grow(db, rig.jobs * 100, rig.jobs * 500)
+        stored = f"with {rig.jobs * 100:,} jobs and {rig.jobs * 1000:,} firings stored"
+        for work in WORK:
+            with rig.daemon(db) as daemon:
+                _compare(rig, work, stored, rig.rate(db, [WORK[work]]), peak_megabytes(daemon))
+    for work in ("statements", "notifications"):
+        result = rig.fresh_rate([WORK[work]], jobs=rig.jobs * 10)
+        _compare(rig, work, f"in a burst of {rig.jobs * 10:,}", *result)
+
+
+def _compare(rig, work, how, rate, memory):
+    plain_rate, plain_memory = rig.baseline(work)
+    show(
+        f"{work[0].upper()}{work[1:]} {how}",
+        f"{rate:,.0f}/s: {rate / plain_rate:.0%}, in {memory:.0f} MB against {plain_memory:.0f}",
+        "80%, same memory",
+        rate >= 0.8 * plain_rate and memory <= 1.1 * plain_memory,
+    )
+
+
+def _idle(rig, db):
+    began = time.time()
+    with rig.daemon(db) as daemon:
+        start_up = time.time() - began
+        time.sleep(2)
+        before = cpu_seconds(daemon)
+        time.sleep(30)
+        cpu, memory = (cpu_seconds(daemon) - before) / 30, peak_megabytes(daemon)
+    show(
+        f"Idle with {rig.jobs * 10:,} jobs",
+        f"{cpu:.2%} of a core, {memory:.0f} MB, start-up {start_up:.2f} s",
+        "0.2%, 60 MB, 1 s",
+        cpu <= 0.002 and memory <= 60 and start_up < 1,
+    )
+
+
+def _commands(rig, db):
+    stored = f"with {rig.jobs * 10:,} jobs and {rig.jobs * 500:,} firings"
+
+    def timed(line, repeats=3, code=0):
+        return seconds(lambda: scheduler(db, *line.split(), code=code), repeats)
+
+    for line in ("status", "show job-7", "history", "history job-7", "history --failed"):
+        took = timed(line)
+        show(f"`{line}` {stored}", f"{took:.2f} s", "0.5 s", took < 0.5)
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "jobs.toml")
+        job = 'schedule = "{} {} 1 1 *"\naction = "execute_sql"\npayload.statement = "SELECT 1"\n'
+        jobs = (f"[jobs.new-{n}]\n{job.format(n % 60, n % 23)}" for n in range(rig.jobs))
+        file.write_text("".join(jobs))
+        took, again = timed(f"apply {file}", 1), timed(f"apply {file}", 1)
+    show(f"`apply` of {rig.jobs:,} jobs", f"{took:.2f} s; again {again:.2f} s", "3 s", took < 3)
+    with rig.daemon(db):
+        others = [
+            *("next @daily", "init", "add x @daily execute_sql statement=VACUUM"),
+            *("edit x --timeout 1h", "pause x", "resume x", "fire job-7 --wait", "cancel x"),
+            *("remove x", "freeze --wait", "thaw", "queue list", "receiver-key x"),
+            "grant postgres read",
+        ]
+        times = {line.split()[0]: timed(line, 1) for line in others}
+        slowest = max(times, key=times.get)
+        figure = f"at most {times[slowest]:.2f} s (`{slowest}`)"
+        show(", ".join(f"`{name}`" for name in times), figure)
+        show(f"`check` {stored}", f"{timed('check', code=1):.2f} s")
+        show(f"`export` of {rig.jobs * 11:,} jobs", f"{timed('export', 1):.2f} s")
+
+
+def full_queue(rig):
+    """One consumer, with a commit after each read and after each ack or batch of acks."""
+    waiting = rig.jobs * 100
+    read = "SELECT array_agg(id) FROM scheduler_mq.read('bench', '1 minute', %s)"
+    ack = "SELECT bool_and(scheduler_mq.ack('bench', id)) FROM unnest(%s::bigint[]) id"
+    with rig.database() as db:
+        send = (
+            "SELECT count(scheduler_mq.send('bench', 't', n::text)) FROM generate_series(1, %s) n"
+        )
+        db.rows(send, waiting)
+        for size, rounds in ((1, 2000), (100, waiting // 1000)):
+            began = time.time()
+            for _ in range(rounds):
+                assert db.value(ack, db.value(read, size))
+            rate = size * rounds / (time.time() - began)
+            show(f"Queue of {waiting:,}: `read` and `ack`, {size} at a time", f"{rate:,.0f}/s")
+        took = seconds(lambda: db.rows("SELECT scheduler_mq.scrape_metrics()"))
+        show(f"Queue of {waiting:,}: `scrape_metrics`", f"{took:.2f} s")
