@@ -793,8 +793,10 @@ class Daemon:
         sys.setswitchinterval(0.001)
         for lane in self.lanes.values():
             lane.handler.open(self.context)
+        # Collections in a burst are wasted, so they wait for a quiet moment.
         gc.freeze()
         gc.set_threshold(20_000)
+        self.context.chores.append(lambda: self.busy() or gc.collect())
         log.info("daemon %s (version %s) performs %s", self.id, VERSION, ", ".join(self.lanes))
         loop = spawn("loop", self.loop.run)
 

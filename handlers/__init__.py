@@ -197,7 +197,7 @@ class Context:
     # For `scheduler check`: each server a handler is set up for, and why it is not connected.
     links: dict[str, str | None] = field(default_factory=dict)
     # Called about once a second. None may block.
-    chores: list[Callable[[], None]] = field(default_factory=list)
+    chores: list[Callable[[], object]] = field(default_factory=list)
     _shared: dict[object, object] = field(default_factory=dict)
 
     def shared(self, make: Callable[["Context"], T]) -> T:

@@ -112,10 +112,9 @@ CREATE TABLE scheduler.finished (
     error         text,
     detail        text
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = off);
--- For one job's history and its latest firing.
+-- For one job's history and its latest firing. Asked as "job_name BETWEEN x AND x ORDER BY job_name
+-- DESC, id DESC": with "=", the planner may walk all firings by id to find a quiet job's.
 CREATE INDEX finished_job ON scheduler.finished (job_name, id);
--- Where a few jobs make most firings, the planner would else look for any job's latest by id alone.
-ALTER TABLE scheduler.finished ALTER job_name SET (n_distinct = -0.01);
 -- For the history of what went wrong, and for one job's. Successes pay nothing for them.
 CREATE INDEX finished_badly ON scheduler.finished (id) WHERE status <> 'succeeded';
 CREATE INDEX finished_job_badly ON scheduler.finished (job_name, id) WHERE status <> 'succeeded';
@@ -144,7 +143,8 @@ BEGIN
     ), latest AS MATERIALIZED (
         SELECT touched.*, (
             SELECT f.status = 'succeeded' FROM scheduler.finished f
-            WHERE f.job_name = touched.job_name ORDER BY f.id DESC LIMIT 1) AS recovered
+            WHERE f.job_name BETWEEN touched.job_name AND touched.job_name
+            ORDER BY f.job_name DESC, f.id DESC LIMIT 1) AS recovered
         FROM touched
     ), cleared AS (
         DELETE FROM scheduler.trouble
@@ -155,8 +155,8 @@ BEGIN
            CASE WHEN (SELECT true FROM scheduler.trouble t WHERE t.job_name = l.job_name)
                 THEN l.success_at
                 ELSE (SELECT f.ended_at FROM scheduler.finished f
-                      WHERE f.job_name = l.job_name AND f.status = 'succeeded'
-                      ORDER BY f.id DESC LIMIT 1) END
+                      WHERE f.job_name BETWEEN l.job_name AND l.job_name AND f.status = 'succeeded'
+                      ORDER BY f.job_name DESC, f.id DESC LIMIT 1) END
     FROM latest l WHERE NOT l.recovered
     ON CONFLICT (job_name) DO UPDATE SET last_success_at = excluded.last_success_at
         WHERE excluded.last_success_at > coalesce(t.last_success_at, '-infinity');

@@ -22,15 +22,17 @@ SELECT j.name,
             WHEN j.next_at IS NULL THEN 'done'
             ELSE 'active' END AS state,
        j.next_at,
-       (SELECT f.status FROM scheduler.firings f WHERE f.job_name = j.name AND f.status <> 'running'
-        ORDER BY f.id DESC LIMIT 1) AS last_status,
-       (SELECT f.ended_at FROM scheduler.firings f WHERE f.job_name = j.name AND f.status <> 'running'
-        ORDER BY f.id DESC LIMIT 1) AS last_at,
+       (SELECT f.status FROM scheduler.firings f
+        WHERE f.job_name BETWEEN j.name AND j.name AND f.status <> 'running'
+        ORDER BY f.job_name DESC, f.id DESC LIMIT 1) AS last_status,
+       (SELECT f.ended_at FROM scheduler.firings f
+        WHERE f.job_name BETWEEN j.name AND j.name AND f.status <> 'running'
+        ORDER BY f.job_name DESC, f.id DESC LIMIT 1) AS last_at,
        CASE WHEN (SELECT true FROM scheduler.trouble t WHERE t.job_name = j.name)
             THEN (SELECT t.last_success_at FROM scheduler.trouble t WHERE t.job_name = j.name)
             ELSE (SELECT f.ended_at FROM scheduler.finished f
-                  WHERE f.job_name = j.name AND f.status = 'succeeded'
-                  ORDER BY f.id DESC LIMIT 1) END AS last_success_at,
+                  WHERE f.job_name BETWEEN j.name AND j.name AND f.status = 'succeeded'
+                  ORDER BY f.job_name DESC, f.id DESC LIMIT 1) END AS last_success_at,
        EXISTS (SELECT FROM scheduler.running r WHERE r.job_name = j.name) AS running,
        j.invalid AS invalid_reason,
        j.schedule, j.timezone, j.action,

@@ -13,10 +13,11 @@ BEGIN
         EXECUTE format('GRANT USAGE ON SCHEMA scheduler TO %1$I;
             GRANT SELECT ON scheduler.jobs, scheduler.firings, scheduler.job_status,
                 scheduler.troubled_jobs, scheduler.fire_requests, scheduler.daemons,
-                scheduler.overview, scheduler.job_versions TO %1$I', role_name);
+                scheduler.overview, scheduler.job_versions TO %1$I;
+            GRANT EXECUTE ON FUNCTION scheduler.job_faults TO %1$I', role_name);
     END IF;
     IF level = 'manage' THEN
-        EXECUTE format('GRANT EXECUTE ON FUNCTION scheduler.put_job, scheduler.job_faults,
+        EXECUTE format('GRANT EXECUTE ON FUNCTION scheduler.put_job,
             scheduler.remove_job, scheduler.pause, scheduler.resume, scheduler.schedule,
             scheduler.unschedule, scheduler.fire, scheduler.cancel, scheduler.freeze,
             scheduler.thaw TO %I', role_name);

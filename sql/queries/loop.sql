@@ -326,8 +326,8 @@ WITH page AS MATERIALIZED (
         SELECT id FROM scheduler.finished WHERE id = ANY (ARRAY(
             SELECT id FROM page p
             WHERE old AND coalesce(
-                (SELECT true FROM scheduler.finished f
-                 WHERE f.job_name = p.job_name AND f.id > p.id ORDER BY f.job_name, f.id LIMIT 1),
+                (SELECT nullif(f.job_name = p.job_name, false) FROM scheduler.finished f
+                 WHERE (f.job_name, f.id) > (p.job_name, p.id) ORDER BY f.job_name, f.id LIMIT 1),
                 (SELECT false FROM scheduler.job j WHERE j.name = p.job_name), true)))
         FOR UPDATE SKIP LOCKED))
     RETURNING job_name, status
