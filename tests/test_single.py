@@ -19,7 +19,7 @@ from scheduler import VERSION
 from tests.manual import example, follow, terminal
 from tests.nats_client import NatsClient
 from tests.processes import alive, descendants
-from tests.servers import ROOT, clean_env, wait_for
+from tests.servers import ROOT, Postgres, clean_env, wait_for
 
 
 def build(target, checkout=ROOT, **env):
@@ -52,6 +52,13 @@ def user(built):
             path = f"/usr/bin:{path}"
             account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
         yield {"cwd": Path(folder), "env": {"PATH": path, "HOME": folder}, **account}
+
+
+@pytest.fixture
+def own_postgres():
+    """The manual's role and database have fixed names."""
+    with Postgres() as server:
+        yield server
 
 
 def python(*args, **env):
@@ -134,12 +141,12 @@ def test_it_says_what_the_host_lacks(single, host, complaint):
         ast.parse(archive.read("__main__.py"), feature_version=(3, 4))
 
 
-def test_the_manual_takes_an_ordinary_user_from_the_file_to_a_check(user, postgres, nats):
-    postgres.admin("CREATE DATABASE app")
-    postgres.admin(example("install", "CREATE ROLE"))
+def test_the_manual_takes_an_ordinary_user_from_the_file_to_a_check(user, own_postgres, nats):
+    own_postgres.admin("CREATE DATABASE app")
+    own_postgres.admin(example("install", "CREATE ROLE"))
     script = (
         example("install", "export NATS_URL")
-        .replace("localhost:5432", f"127.0.0.1:{postgres.port}")
+        .replace("localhost:5432", f"127.0.0.1:{own_postgres.port}")
         .replace("localhost:4222", f"127.0.0.1:{nats.port}")
     )
     script += example("install", "fire --wait")
