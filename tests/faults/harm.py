@@ -7,11 +7,19 @@ from contextlib import contextmanager
 from glob import glob
 from pathlib import Path
 
-from tests.servers import Postgres
+from tests.servers import Postgres, wait_for
 
 # What a proxy sees of the round trip that writes a claim and commits it.
 CLAIM = b"EXECUTE claim("
 PROBE = str(Path(__file__).with_name("probe.py"))
+
+
+def _is_stopped(pid):
+    try:
+        threads = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status")]
+    except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
+        return False
+    return all("(stopped)" in status for status in threads)
 
 
 @contextmanager
@@ -19,6 +27,8 @@ def frozen(*pids):
     for pid in pids:
         os.kill(pid, signal.SIGSTOP)
     try:
+        # On a busy machine, threads run on until the one that got the signal has its turn.
+        wait_for(lambda: all(map(_is_stopped, pids)))
         yield
     finally:
         for pid in pids:

@@ -16,12 +16,13 @@ from tests.faults.chaos import Chaos
 from tests.faults.rig import Rig
 from tests.servers import wait_for
 
-# The claim moves no job on, so the same occurrence is claimed again.
+# The first claims move no job on, so the same occurrence is claimed again.
 BROKEN_CLAIM = """
-plan = scheduler.plan
+import itertools
+plan, turns = scheduler.plan, itertools.count()
 def broken(group, now):
     planned = plan(group, now)
-    if planned.get("occurrence", 1) % 2 == 0 and now % 1 < 0.5:
+    if planned.get("occurrence") and next(turns) < 20:
         planned["next_at"] = planned["occurrence"]
     return planned
 scheduler.plan = broken

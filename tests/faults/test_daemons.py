@@ -137,14 +137,16 @@ def test_a_frozen_daemon_loses_its_jobs_locks_and_does_not_go_on_with_a_list(db,
     db.rows("CREATE TABLE effect (job text)")
     steps = ["BEGIN", f"LOCK effect; {GATE}", "INSERT INTO effect VALUES ('list')", "COMMIT"]
     db.put_sql("list", steps)
+    holding = "state = 'idle in transaction' AND query LIKE 'LOCK effect%'"
     with gate(db):
         firing = db.fire("list")
         wait_for(lambda: at_gate(db))
         with frozen(sleeper.process.pid):
             db.rows("SELECT pg_advisory_unlock(1)")
+            wait_for(lambda: sessions(db, holding))
             start(db, silence=SHORT)
             assert db.outcome(firing).status == "unknown"
-            wait_for(lambda: not sessions(db, "state = 'idle in transaction'"), 15, "its locks")
+            wait_for(lambda: not sessions(db, holding), what="its locks to go")
     assert sleeper.stop() == 0
     assert effects(db, "list") == 0
     assert db.firing(firing).status in ("unknown", "failed")

@@ -3,10 +3,13 @@
 import pytest
 
 from tests.faults.watch import (
+    GATE,
     SECONDLY,
     SHORT,
     assert_true_records,
+    at_gate,
     counting,
+    gate,
     sleepers,
     statuses,
     succeeds,
@@ -66,14 +69,15 @@ def test_session_mode_fires_cancels_and_keeps_settings_apart(db, start):
 def test_session_mode_with_a_pool_smaller_than_the_workers(db, start):
     db.rows("SELECT scheduler_mq.create_queue('q')")
     for n in range(30):
-        counting(db, f"job{n}", then="SELECT pg_sleep(0.1)")
+        counting(db, f"job{n}", then=f"{GATE}, pg_sleep(0.1)")
     counting(db, "tick", SECONDLY)
     db.put("queue", "send_mq_message", {"queue": "q", "message_type": "t", "body": ""})
     with PgBouncer(db, pool_mode="session", default_pool_size=4) as bouncer:
         start(db, bouncer.url)
-        firings = [db.fire(f"job{n}") for n in range(30)]
-        wait_for(lambda: sleepers(db) == 3)
-        firings.append(db.fire("queue"))
+        with gate(db):
+            firings = [db.fire(f"job{n}") for n in range(30)]
+            wait_for(lambda: at_gate(db) == 3)
+            firings.append(db.fire("queue"))
         assert [db.outcome(firing, 60).status for firing in firings] == ["succeeded"] * 31
         succeeds(db, "tick")
         assert_true_records(db)

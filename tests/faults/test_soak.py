@@ -28,7 +28,7 @@ def test_one_fault_of_each_kind():
 
 
 def test_a_broken_claim_fails_the_audit():
-    code, found = soak("--duration 4 --firings 50 --faults 0 --break-claim")
+    code, found = soak("--duration 3 --firings 20 --faults 0 --break-claim")
     assert code == 1 and found["doubled"] > 0
 
 
