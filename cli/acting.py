@@ -69,7 +69,7 @@ def fire(args: Args) -> int:
     if args.json:
         output.json(firing or asked)
     elif firing:
-        history.describe(args.name, firing)
+        history.describe("outcome", firing)
     else:
         output.say(f"Asked for firing {asked['id']}; `scheduler history` will have its outcome.")
     return int(firing is not None and firing["status"] != "succeeded")

@@ -1,5 +1,6 @@
 """A job's definition on its way in or out: read from fields, checked, compared and written."""
 
+import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -130,7 +131,7 @@ class Reviewer:
 
     def review(self, jobs: list[Job]) -> None:
         for batch in _batches("checking", [job for job in jobs if "name" not in job.unreadable]):
-            found = rows(self.conn, "compare_jobs", jobs=dumps([job.values for job in batch]))
+            found = rows(self.conn, "compare_jobs", jobs=_json(batch))
             for job, row in zip(batch, found, strict=True):
                 job.version, job.changes = row["version"], row["changes"]
                 self._check(job, set(job.changes) - job.unreadable)
@@ -145,7 +146,7 @@ class Reviewer:
             with job.noting():
                 parse_zone(zone)
                 usable = zone
-            if schedule is not None:
+            if "schedule" not in job.unreadable:
                 with job.noting():
                     parse_schedule(schedule, usable).first(time.time())
         if action is None or not changes & {"action", "payload"}:
@@ -165,9 +166,16 @@ def write(conn: Connection, jobs: list[Job]) -> None:
     # In order of name, so that two writers cannot deadlock.
     changed = sorted((job for job in jobs if job.changes), key=lambda job: job.name)
     for batch in _batches("writing", changed):
-        wanted = [job.values | {"if_version": job.version} for job in batch]
-        for job, row in zip(batch, rows(conn, "put_jobs", jobs=dumps(wanted)), strict=True):
+        for job, row in zip(batch, rows(conn, "put_jobs", jobs=_json(batch)), strict=True):
             job.version = row["version"]
+
+
+def _json(jobs: list[Job]) -> str:
+    """Payloads go as text: only they need `dumps`, which is exact but slow."""
+    return json.dumps(
+        [j.values | {"payload": dumps(j.values["payload"]), "if_version": j.version} for j in jobs],
+        ensure_ascii=False,
+    )
 
 
 def _batches(doing: str, jobs: list[Job]) -> Iterator[list[Job]]:

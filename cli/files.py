@@ -1,5 +1,6 @@
 """Jobs in git: apply and export."""
 
+import gc
 from fnmatch import fnmatchcase
 
 from cli import definition, jobs_file, output
@@ -44,6 +45,7 @@ def _pruned(conn: Connection, globs: list[str], kept: set[str]) -> list[str]:
 
 
 def apply(args: Args) -> None:
+    gc.disable()  # all that it builds lives until the exit
     jobs = jobs_file.load(args.file)
     with connect(args) as conn, conn.transaction():
         definition.Reviewer(conn, environment(args), args.unchecked).review(jobs)

@@ -7,7 +7,7 @@ from cli.command import Args, Commands, Connection, Row, add_command, add_limit,
 from cli.output import Styled, Text
 from cli.times import parse_past, relative, span, stamp, when
 
-COLOURS = {
+_COLOURS = {
     "succeeded": "green",
     "failed": "red",
     "unknown": "red",
@@ -36,6 +36,10 @@ def register(commands: Commands) -> None:
     add_limit(parser)
 
 
+def painted(status: str, text: str = "") -> Styled:
+    return Styled(text or status, _COLOURS.get(status, ""))
+
+
 def took(firing: Row) -> float | None:
     if not firing["started_at"] or not firing["ended_at"]:
         return None
@@ -49,7 +53,7 @@ def describe(label: str, firing: Row) -> None:
     output.labelled(
         label,
         [
-            Styled(status, COLOURS.get(status, "")),
+            painted(status),
             Styled("" if seconds is None else f" after {span(seconds)}"),
             Styled(f", firing {firing['id']}, {when(_instant(firing))}"),
         ],
@@ -70,7 +74,7 @@ def _cells(firing: Row) -> list[Text]:
         firing["job_name"],
         stamp(_instant(firing), brief=output.is_terminal()),
         relative(_instant(firing)),
-        Styled(status, COLOURS.get(status, "")),
+        painted(status),
         "" if seconds is None else span(seconds),
         "(manual) " * firing["manual"]
         + " ".join((firing["error"] or firing["detail"] or "").split()),

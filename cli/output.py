@@ -13,7 +13,7 @@ from handlers.report import printable
 
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _GAP = "  "
-_ROOMY = 32  # a name or an error gets this much before a column that may be dropped gets any
+_ROOMY = 24  # a name or an error gets this much before a column that may be dropped gets any
 
 
 class Styled(NamedTuple):
@@ -129,7 +129,7 @@ def _squeeze(widths: dict[str, int], drop: Sequence[str], cut: Sequence[str]) ->
     for heading in drop:
         if excess(_ROOMY) > 0:
             del widths[heading]
-    for headings, narrowest in ((cut, _ROOMY // 3), (widths, 2)):
+    for headings, narrowest in ((cut, _ROOMY // 2), (widths, 2)):
         shrinkable = [heading for heading in headings if heading in widths]
         while shrinkable and excess() > 0:
             widest = max(shrinkable, key=widths.__getitem__)

@@ -134,15 +134,16 @@ def _job(entry: Row, about: Row, daemon: Row, adopted: list[str]) -> definition.
     )
     if (owner := entry["username"]) not in (daemon["role"], *adopted):
         job.faults.append(
-            f"it runs as {owner}, and would gain the privileges of {daemon['role']}; "
-            f"to accept that, pass --adopt {shlex.quote(owner)}"
+            f"it runs as {owner}, but here would run as {daemon['role']}; "
+            f"--adopt {shlex.quote(owner)} takes it"
         )
     if not _THIS_HOST.fullmatch(entry["nodename"]) or entry["nodeport"] != about["port"]:
         job.faults.append(f"it runs on another server, {entry['nodename']}:{entry['nodeport']}")
     elif entry["database"] not in daemon["databases"]:
         job.faults.append(f"{daemon['role']} cannot connect to a database {entry['database']!r}")
     if problem := misread(entry["schedule"]):
-        job.faults.append(f"schedule: {problem}; write {entry['schedule']!r} anew")
+        job.faults.append(f"schedule {entry['schedule']!r}: {problem}")
+        job.unreadable.add("schedule")
     return job
 
 

@@ -12,10 +12,10 @@ _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 def span(seconds: float) -> str:
     """Roughly: 12ms, 4.5s, 4m, 2h."""
     if seconds < 0.9995:
-        return f"{seconds * 1000:.0f}ms"
+        return f"{seconds * 1000:.{int(seconds < 0.001)}f}ms"
     if seconds < 10:
         return f"{seconds:.2g}s"
-    unit, size = next((unit, size) for unit, size in _UNITS if seconds >= 2 * size)
+    unit, size = next((unit, size) for unit, size in _UNITS if seconds >= 1.95 * size)
     return f"{seconds / size:.0f}{unit}"
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from cli import definition, history, output
 from cli.command import Args, Commands, Connection, Row, add_command, add_limit, connect, poll, rows
@@ -55,8 +55,8 @@ def hindrances(now: Row) -> list[str]:
     return found
 
 
-def _mark(status: str, text: str = "") -> Styled:
-    return Styled(text or _MARKS.get(status, "?"), history.COLOURS.get(status, ""))
+def _strip(outcomes: list[str]) -> list[Styled]:
+    return [history.painted(s, _MARKS.get(s, "?") * len([*run])) for s, run in groupby(outcomes)]
 
 
 def _state(job: Row) -> Styled:
@@ -70,8 +70,8 @@ def _cells(job: Row) -> list[Text]:
         _state(job),
         job["schedule"],
         when(job["next_at"], job["timezone"], brief=output.is_terminal()),
-        [_mark(status) for status in job["outcomes"]],
-        [_mark(last, last), Styled(f" {relative(job['last_at'])}")] if last else "",
+        _strip(job["outcomes"]),
+        [history.painted(last), Styled(f" {relative(job['last_at'])}")] if last else "",
     ]
 
 

@@ -21,18 +21,18 @@ UNION (SELECT name FROM scheduler.jobs
 -- For each wanted definition, in order: the stored version, what differs, and the rules it breaks.
 SELECT coalesce(j.version, 0) AS version, d.changes,
        CASE WHEN d.changes = '{}' THEN '{}'
-            ELSE scheduler.job_faults(w.name, w.schedule, w.action, w.payload, w.timezone,
+            ELSE scheduler.job_faults(w.name, w.schedule, w.action, w.payload::jsonb, w.timezone,
                                       make_interval(secs => w.timeout), make_interval(secs => w.grace))
        END AS faults
 FROM ROWS FROM (json_to_recordset(%(jobs)s) AS (
-         name text, schedule text, timezone text, action text, payload jsonb, active boolean,
+         name text, schedule text, timezone text, action text, payload text, active boolean,
          timeout float8, overlap boolean, grace float8, description text)) WITH ORDINALITY AS w
      LEFT JOIN LATERAL (SELECT * FROM scheduler.jobs WHERE name = w.name LIMIT 1) j ON true,
      LATERAL (SELECT array_remove(ARRAY[
          CASE WHEN w.schedule IS DISTINCT FROM j.schedule THEN 'schedule' END,
          CASE WHEN w.timezone IS DISTINCT FROM j.timezone THEN 'timezone' END,
          CASE WHEN w.action IS DISTINCT FROM j.action THEN 'action' END,
-         CASE WHEN w.payload::text IS DISTINCT FROM j.payload::text THEN 'payload' END,
+         CASE WHEN w.payload::jsonb::text IS DISTINCT FROM j.payload::text THEN 'payload' END,
          CASE WHEN w.active <> j.active THEN 'active' END,
          CASE WHEN w.timeout IS DISTINCT FROM extract(epoch FROM j.timeout)::float8 THEN 'timeout' END,
          CASE WHEN w.overlap IS DISTINCT FROM j.overlap THEN 'overlap' END,
@@ -42,11 +42,11 @@ FROM ROWS FROM (json_to_recordset(%(jobs)s) AS (
 ORDER BY w.ordinality;
 
 -- name: put_jobs
-SELECT scheduler.put_job(name, schedule, action, payload, timezone, active,
+SELECT scheduler.put_job(name, schedule, action, payload::jsonb, timezone, active,
                          make_interval(secs => timeout), overlap, make_interval(secs => grace),
                          description, if_version) AS version
 FROM json_to_recordset(%(jobs)s) AS w(
-    name text, schedule text, timezone text, action text, payload jsonb, active boolean,
+    name text, schedule text, timezone text, action text, payload text, active boolean,
     timeout float8, overlap boolean, grace float8, description text, if_version integer);
 
 -- name: missing_names
