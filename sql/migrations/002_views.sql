@@ -52,8 +52,11 @@ SELECT id, job_name, requested_at FROM scheduler.request;
 
 CREATE VIEW scheduler.daemons AS
 SELECT id, host, pid, version, started_at, seen_at, links,
-       seen_at > clock_timestamp() - interval '15 seconds' AS alive
-FROM scheduler.daemon;
+       -- A killed daemon's heartbeat looks fresh for a while, but its session ends at once.
+       seen_at > clock_timestamp() - interval '15 seconds' AND EXISTS (
+           SELECT FROM pg_stat_activity a WHERE a.application_name = 'scheduler ' || d.id || ' loop'
+       ) AS alive
+FROM scheduler.daemon d;
 
 CREATE VIEW scheduler.overview AS
 SELECT id AS installation, (SELECT max(version) FROM scheduler.migration) AS schema_version,

@@ -29,12 +29,8 @@ SELECT json_build_object(
     'jobs', (SELECT count(*) FROM scheduler.jobs),
     'frozen', (SELECT json_build_object('by', frozen_by, 'seconds', date_part('epoch', now() - frozen_at))
                FROM scheduler.overview WHERE frozen_at IS NOT NULL),
-    -- A killed daemon's heartbeat looks fresh for 15 s more, but its session ends at once.
     'daemons', ARRAY(SELECT json_build_object('id', id, 'host', host, 'links', links)
-                     FROM scheduler.daemons d
-                     WHERE alive AND EXISTS (SELECT FROM pg_catalog.pg_stat_activity a
-                                             WHERE a.application_name = 'scheduler ' || d.id || ' loop')
-                     ORDER BY started_at),
+                     FROM scheduler.daemons WHERE alive ORDER BY started_at),
     'counts', json_build_object('overdue', (SELECT count(*) FROM overdue),
                                 'invalid', (SELECT count(*) FROM invalid),
                                 'failing', (SELECT count(*) FROM failing)),
