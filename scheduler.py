@@ -20,6 +20,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
+from itertools import count
 from math import ceil, inf
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
@@ -793,10 +794,11 @@ class Daemon:
         sys.setswitchinterval(0.001)
         for lane in self.lanes.values():
             lane.handler.open(self.context)
-        # Collections in a burst are wasted, so they wait for a quiet moment.
+        # Collections during a burst find nothing, so they go by the clock instead.
         gc.freeze()
         gc.set_threshold(20_000)
-        self.context.chores.append(lambda: self.busy() or gc.collect())
+        seconds = count()
+        self.context.chores.append(lambda: next(seconds) % 10 or gc.collect())
         log.info("daemon %s (version %s) performs %s", self.id, VERSION, ", ".join(self.lanes))
         loop = spawn("loop", self.loop.run)
 
