@@ -164,7 +164,7 @@ def _preview(job: Row) -> None:
 
 def next_(args: Args) -> None:
     schedule = Schedule(args.schedule, args.timezone)
-    after = parse_instant("after", args.after, schedule.zone) if args.after else time.time()
+    after = time.time() if args.after is None else parse_instant("after", args.after, schedule.zone)
     if args.n > 100_000:
         raise BadInput("-n: 100000 at most")
     try:

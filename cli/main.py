@@ -63,15 +63,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def run(argv: list[str]) -> int:
+    code = 0
     try:
         args = parse(argv)
-        code: int = args.run(args) or 0
+        code = args.run(args) or 0
         sys.stdout.flush()
         return code
     except BrokenPipeError:
         # The reader has what it wanted. Python flushes once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BadInput as error:

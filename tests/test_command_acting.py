@@ -1,6 +1,8 @@
 """pause, resume, remove, fire, cancel, freeze, thaw, queue and receiver-key."""
 
-from tests.command import in_background, scheduler, scheduler_json
+import subprocess
+
+from tests.command import COMMAND, command_env, in_background, scheduler, scheduler_json
 from tests.servers import wait_for
 
 
@@ -37,6 +39,15 @@ def test_fire_wait_exits_with_the_outcome(db, start):
     assert "division by zero" in scheduler(db, "fire", "bad", "--wait", code=1).stdout
     hold(db, "slow")
     assert scheduler_json(db, "fire", "slow", "--wait", code=1)["status"] == "skipped"
+
+
+def test_a_failure_is_the_exit_code_even_if_nobody_reads(db, start):
+    start(db)
+    db.put_sql("bad", "SELECT 1/0")
+    command, env = [*COMMAND, "fire", "bad", "--wait"], command_env(db, PYTHONUNBUFFERED="")
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.wait(60) == 1
 
 
 def test_cancel(db, start):

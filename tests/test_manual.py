@@ -1,44 +1,37 @@
 """Runs the examples in the operator's pages of the manual."""
 
 import re
-import shlex
 import subprocess
 import sys
 
 import psycopg
 import pytest
 
-from tests.command import COMMAND, command_env, scheduler
-from tests.servers import ROOT, wait_for
+from tests.command import command_env, scheduler
+from tests.manual import follow, page
+from tests.servers import wait_for
 
 
-def blocks(page, language):
-    text = (ROOT / "docs" / page).read_text()
-    found = re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+def blocks(name, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", page(name), re.MULTILINE | re.DOTALL)
     assert found
     return found
 
 
-def shell(db, page, folder):
-    script = f'set -e; scheduler() {{ {shlex.join(COMMAND)} "$@"; }}\n' + "".join(
-        blocks(page, "sh")
-    )
-    done = subprocess.run(
-        ["sh", "-c", script], cwd=folder, env=command_env(db), capture_output=True, timeout=120
-    )
-    assert done.returncode == 0, done.stderr
+def shell(db, name, folder):
+    follow("".join(blocks(name, "sh")), folder, command_env(db))
 
 
 def test_commands(db, start, tmp_path):
     start(db)
-    shell(db, "commands.md", tmp_path)
+    shell(db, "commands", tmp_path)
     assert db.firings("nightly-vacuum", "succeeded")
     assert db.value("SELECT version FROM scheduler.job_versions WHERE removed") == 6
 
 
 def test_jobs_files(db, tmp_path):
-    (tmp_path / "jobs.toml").write_text(*blocks("jobs-files.md", "toml"))
-    shell(db, "jobs-files.md", tmp_path)
+    (tmp_path / "jobs.toml").write_text(*blocks("jobs-files", "toml"))
+    shell(db, "jobs-files", tmp_path)
     assert db.rows("SELECT name, version FROM scheduler.jobs ORDER BY name") == [
         ("nightly-vacuum", 1),
         ("reports.daily", 1),
@@ -47,7 +40,7 @@ def test_jobs_files(db, tmp_path):
 
 def test_sql(db, start):
     start(db)
-    for block in blocks("sql.md", "sql"):
+    for block in blocks("sql", "sql"):
         db.rows(block)
     wait_for(lambda: db.firings("analyze", "succeeded"))
     wait_for(lambda: db.status("trial-ends.42").state == "active")
@@ -55,11 +48,11 @@ def test_sql(db, start):
 
 def test_the_queues_consumer(db, start, tmp_path):
     start(db)
-    shell(db, "queue.md", tmp_path)
+    shell(db, "queue", tmp_path)
     role = f"{db.name}_consumer"
     db.postgres.admin(f"CREATE ROLE {role} LOGIN")
     scheduler(db, "grant", role, "queue")
-    command = [sys.executable, "-c", *blocks("queue.md", "python"), db.postgres.url(db.name, role)]
+    command = [sys.executable, "-c", *blocks("queue", "python"), db.postgres.url(db.name, role)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as consumer:
         try:
             wait_for(lambda: db.value("SELECT depth FROM scheduler_mq.queues") == 0)
@@ -71,8 +64,8 @@ def test_the_queues_consumer(db, start, tmp_path):
 @pytest.fixture
 def recipes(db, start):
     start(db)
-    db.rows(*blocks("recipes.md", "sql"))
-    scheduler(db, "apply", "-", input="".join(blocks("recipes.md", "toml")))
+    db.rows(*blocks("recipes", "sql"))
+    scheduler(db, "apply", "-", input="".join(blocks("recipes", "toml")))
     return db
 
 
