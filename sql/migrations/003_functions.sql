@@ -1,4 +1,6 @@
 -- What users call. Each takes effect with the caller's transaction, and so does its NOTIFY.
+-- Those that are called in bulk forbid sequential scans: a plan made while the tables were nearly
+-- empty is kept while the caller fills them.
 
 -- What SQL can tell about a schedule. The daemon's evaluator has the last word.
 CREATE FUNCTION scheduler.schedule_fault(schedule text) RETURNS text
@@ -126,7 +128,8 @@ CREATE FUNCTION scheduler.put_job(
     name text, schedule text, action text, payload jsonb DEFAULT '{}', timezone text DEFAULT 'UTC',
     active boolean DEFAULT NULL, timeout interval DEFAULT NULL, overlap boolean DEFAULT false,
     grace interval DEFAULT '1 hour', description text DEFAULT NULL, if_version integer DEFAULT NULL
-) RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+) RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 DECLARE
     faults CONSTANT text[] :=
@@ -164,8 +167,9 @@ BEGIN
         CONTINUE WHEN NOT FOUND;
         IF new.version > 1 THEN
             UPDATE scheduler.job j SET last_claimed = (
-                SELECT max(f.scheduled_for) FROM scheduler.firings f
-                WHERE f.job_name = name AND NOT f.manual)
+                SELECT f.scheduled_for FROM scheduler.firings f
+                WHERE f.job_name BETWEEN name AND name AND NOT f.manual
+                ORDER BY f.job_name DESC, f.id DESC LIMIT 1)
             WHERE j.name = name;
         END IF;
         PERFORM scheduler.keep_version(new, false);
@@ -211,11 +215,11 @@ END $$;
 
 CREATE FUNCTION scheduler.pause(name text) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-AS 'SELECT scheduler.set_active(name, false)';
+SET enable_seqscan = off AS 'SELECT scheduler.set_active(name, false)';
 
 CREATE FUNCTION scheduler.resume(name text) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-AS 'SELECT scheduler.set_active(name, true)';
+SET enable_seqscan = off AS 'SELECT scheduler.set_active(name, true)';
 
 -- fire() handed out their ids, so each withdrawn request still gets its record.
 CREATE FUNCTION scheduler.withdraw_requests(j scheduler.job, reason text) RETURNS integer
@@ -236,7 +240,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION scheduler.remove_job(name text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
 DECLARE
     old scheduler.job := scheduler.existing_job(name, true);
 BEGIN
@@ -247,7 +252,8 @@ BEGIN
 END $$;
 
 CREATE FUNCTION scheduler.schedule(name text, schedule text, statement text) RETURNS integer
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
 DECLARE
     old scheduler.job;
 BEGIN
@@ -271,7 +277,8 @@ AS 'SELECT scheduler.remove_job(name); SELECT true';
 
 -- Returns the id that the firing's record will have.
 CREATE FUNCTION scheduler.fire(name text) RETURNS bigint
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
 DECLARE
     j CONSTANT scheduler.job := scheduler.existing_job(name, false);
     firing bigint;
@@ -289,7 +296,8 @@ END $$;
 
 -- Returns how many firings it asked to stop. Those of a removed job can still be cancelled.
 CREATE FUNCTION scheduler.cancel(name text) RETURNS integer
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
 DECLARE
     withdrawn integer := 0;
     asked integer;
