@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 
 import psycopg
 
@@ -20,6 +20,7 @@ from cli.command import (
     rows,
 )
 from cli.output import Styled
+from scheduler import parse_zone
 from sql import BadInput, Unusable
 
 _THIS_HOST = re.compile(r"|localhost|127\.0\.0\.1|::1|/.*")
@@ -58,6 +59,11 @@ def register(commands: Commands) -> None:
         help="take this role's jobs too, to run with the daemon's privileges; may be repeated",
     )
     parser.add_argument("--timezone", metavar="ZONE", help="in place of cron.timezone")
+    parser.add_argument(
+        "--run-here",
+        action="store_true",
+        help="take the jobs of another server, to run on the scheduler's from now on",
+    )
 
 
 def misread(schedule: str) -> str | None:
@@ -99,6 +105,7 @@ def _read_source(args: Args, notes: list[str]) -> tuple[Row, list[Row]]:
     url = database_url(args) if args.source is None else args.source
     with reach(url, "--from") as source:
         [about] = rows(source, "which_server")
+        about["address"] = f"{source.info.host}:{source.info.port}"
         extension = rows(source, "pg_cron_extension")
         if not extension:
             raise BadInput(
@@ -129,7 +136,8 @@ def _job(entry: Row, about: Row, daemon: Row, adopted: list[str]) -> definition.
             "action": "execute_sql",
             "payload": {"statement": entry["command"], "database": entry["database"]},
             "active": False,
-            "description": f"From pg_cron job {entry['jobid']} of {entry['username']}",
+            "description": f"From pg_cron job {entry['jobid']} of {entry['username']}"
+            + about["elsewhere"],
         },
     )
     if (owner := entry["username"]) not in (daemon["role"], *adopted):
@@ -147,21 +155,50 @@ def _job(entry: Row, about: Row, daemon: Row, adopted: list[str]) -> definition.
     return job
 
 
+def _name(conn: Connection, jobs: list[definition.Job], entries: list[Row], role: str) -> set[str]:
+    """Give each job its name here. Returns the names of those that were imported earlier."""
+    copies = defaultdict(list)
+    for copy in rows(conn, "imported_jobs", descriptions=[j.values["description"] for j in jobs]):
+        copies[copy["description"]].append(copy)
+    earlier = {}
+    for job, entry in zip(jobs, entries, strict=True):
+        # An id alone proves nothing: they start again when the extension is created again.
+        usual = (job.name, f"{job.name}-{entry['jobid']}")
+        for copy in copies[job.values["description"]]:
+            if copy["name"] in usual or copy["statement"] == entry["command"]:
+                earlier[entry["jobid"]] = copy["name"]
+    # Each of pg_cron's users has names of its own.
+    taken, uses = set(earlier.values()), Counter(job.name for job in jobs)
+    for job, entry in zip(jobs, entries, strict=True):
+        if job.name in taken or (uses[job.name] > 1 and entry["username"] != role):
+            job.name += f"-{entry['jobid']}"
+        job.name = job.values["name"] = earlier.get(entry["jobid"], job.name)
+    return taken
+
+
 def import_pg_cron(args: Args) -> None:
     notes: list[str] = []
+    if args.timezone is not None:
+        parse_zone(args.timezone)
     with connect(args) as conn:
         about, entries = _read_source(args, notes)
         [daemon] = rows(conn, "daemon_identity")
-        if rows(conn, "which_server")[0]["started_at"] != about["started_at"]:
-            notes.append("pg_cron is on another server. These jobs will run on the scheduler's.")
+        same = rows(conn, "which_server")[0]["started_at"] == about["started_at"]
+        if not same and not args.run_here:
+            raise BadInput(
+                f"pg_cron is on another server, {about['address']}, but its jobs would run on the "
+                "scheduler's, against the databases there; if you are moving them, pass --run-here"
+            )
+        about["elsewhere"] = "" if same else f" on {about['address']}"
+        for role in sorted({*args.adopt} - {entry["username"] for entry in entries}):
+            notes.append(f"--adopt {role}: pg_cron shows no job of that role.")
         jobs = [_job(entry, about, daemon, args.adopt) for entry in entries]
-        # Each of pg_cron's users has names of its own. The id keeps a name the same on every run.
-        names = Counter(job.name for job in jobs)
-        for job, entry in zip(jobs, entries, strict=True):
-            if names[job.name] > 1 and entry["username"] != daemon["role"]:
-                job.name = job.values["name"] = f"{job.name}-{entry['jobid']}"
+        earlier = _name(conn, jobs, entries, daemon["role"])
         definition.Reviewer(conn, environment(args)).review(jobs)
-        report = [_verdict(job, entry) for job, entry in zip(jobs, entries, strict=True)]
+        report = [
+            _verdict(job, entry, job.name in earlier, notes)
+            for job, entry in zip(jobs, entries, strict=True)
+        ]
         if not args.dry_run:
             with conn.transaction():
                 definition.write(conn, [job for job in jobs if not job.faults and not job.version])
@@ -178,15 +215,20 @@ def import_pg_cron(args: Args) -> None:
     if args.json:
         output.json({"jobs": report, "notes": notes, "cut_over": cut_over}, depth=2)
     else:
-        _print(report, cut_over, about["database"], args.dry_run)
+        _print(report, cut_over, about["database"] + about["elsewhere"], args.dry_run)
     if args.dry_run:
         notes.append("This was a dry run; nothing changed.")
     for note in notes:
         output.say(note)
 
 
-def _verdict(job: definition.Job, entry: Row) -> Row:
-    if job.version and _CARRIED & {*job.changes}:
+def _verdict(job: definition.Job, entry: Row, earlier: bool, notes: list[str]) -> Row:
+    differing = ", ".join(key for key in job.changes if key in _CARRIED)
+    if earlier:
+        job.faults.clear()
+        if differing:
+            notes.append(f"{job.name} differs from pg_cron's in {differing}, and stays as it is.")
+    elif job.version and differing:
         job.faults.append("a different job of that name exists here; remove or rename one of them")
     return {
         "jobid": entry["jobid"],

@@ -143,3 +143,50 @@ def test_cron_timezone_counts_from_the_version_that_obeys_it(db):
 
 def test_a_database_without_pg_cron(db):
     assert "--from" in scheduler(db, "import-pg-cron", code=2).stderr
+
+
+@pytest.mark.parametrize("daemon_is_second", [True, False])
+def test_a_later_namesake_does_not_import_a_job_again(db, daemon_is_second):
+    db.postgres.admin(f"CREATE ROLE {db.name}_other LOGIN")
+    cron(db, "same", user="postgres")
+    imported(db, "--adopt", "postgres")
+    second = cron(db, "same", user=db.name if daemon_is_second else f"{db.name}_other")
+    report = imported(db, "--adopt", "postgres", "--adopt", f"{db.name}_other")
+    assert [job["result"] for job in report["jobs"]] == ["present", "imported"]
+    assert set(jobs(db)) == {"same", f"same-{second}"}
+
+
+def test_an_edited_job_stays_in_the_cut_over(db):
+    cron(db, "j", user="postgres")
+    imported(db, "--adopt", "postgres")
+    scheduler(db, "edit", "j", "statement=SELECT 2", "--description", "mine")
+    before, report = jobs(db), imported(db)
+    assert report["cut_over"]["command"] == "scheduler resume j"
+    assert report["notes"] == ["j differs from pg_cron's in payload, and stays as it is."]
+    assert jobs(db) == before
+    scheduler(db, "remove", "j")
+    db.put_sql("j", "SELECT 3")
+    assert "different job" in imported(db, "--adopt", "postgres")["jobs"][0]["reasons"][0]
+
+
+def test_a_reused_id_is_another_job(db):
+    first = cron(db, "old")
+    imported(db)
+    db.postgres.admin("DROP EXTENSION pg_cron; CREATE EXTENSION pg_cron")
+    assert cron(db, "new", command="SELECT 2") == first
+    imported(db)
+    assert set(jobs(db)) == {"old", "new"}
+
+
+def test_another_servers_jobs_need_run_here(db, postgres):
+    db.postgres.admin("SELECT cron.schedule('j', '0 3 1 1 *', 'SELECT 1')")
+    args = ("import-pg-cron", "--from", db.postgres.url(), "--adopt", "postgres")
+    with closing(Database(postgres)) as new:
+        assert "--run-here" in scheduler(new, *args, code=2).stderr
+        assert jobs(new) == {}
+        assert "in database postgres on " in scheduler(new, *args, "--run-here").stdout
+        assert list(jobs(new)) == ["j"]
+
+
+def test_adopting_a_role_with_no_job_is_mentioned(db):
+    assert "--adopt nobody" in imported(db, "--adopt", "nobody")["notes"][0]

@@ -18,6 +18,15 @@ SELECT current_setting('cron.timezone', true) AS timezone;
 -- Whole rows: the columns differ between versions.
 SELECT * FROM cron.job ORDER BY jobid;
 
+-- name: imported_jobs
+-- Today's jobs that have had one of these descriptions, even if it was edited since.
+SELECT v.description, v.name, v.payload ->> 'statement' AS statement
+FROM scheduler.job_versions v
+WHERE v.description IN (SELECT unnest(%(descriptions)s::text[]))
+  AND NOT EXISTS (SELECT FROM scheduler.job_versions later
+                  WHERE later.name = v.name AND later.version >= v.version AND later.removed)
+ORDER BY v.name;
+
 -- name: which_server
 SELECT pg_postmaster_start_time() AS started_at, current_setting('port')::integer AS port,
        current_database() AS database;
