@@ -77,8 +77,7 @@ def fire(args: Args) -> int:
 
 def cancel(args: Args) -> None:
     with connect(args) as conn:
-        if not rows(conn, "job_changes", name=args.name, limit=1):
-            raise definition.no_such_job(conn, args.name)
+        definition.require_known(conn, args.name)
         count = rows(conn, "cancel_job", name=args.name)[0]["firings"]
     if count:
         output.say(f"Asked {output.counted(count, 'firing')} of {args.name} to stop.")

@@ -58,7 +58,7 @@ def register(commands: Commands) -> None:
 
 def init(args: Args) -> None:
     if args.print:
-        sys.stdout.write(schema.script())
+        output.verbatim(schema.script())
         return
     with reach(database_url(args)) as conn:
         before = schema.migrate(conn)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import psycopg
 
 from cli import output
-from cli.command import Args, Commands, add_command, database_url
+from cli.command import Args, Commands, add_command, database_url, require_schema
 from cli.output import counted
 from cli.times import span
 from scheduler import parse_duration
-from sql import BadInput, Unusable, schema
+from sql import BadInput, Unusable
 from sql.session import Rejected, Session, patience
 
 VERDICTS = OK, WARNING, CRITICAL = "OK", "WARNING", "CRITICAL"  # in the order of their exit codes
@@ -42,7 +42,7 @@ def register(commands: Commands) -> None:
 
 
 def ask(session: Session, seconds: float, **queries: tuple[Any, ...]) -> list[Any]:
-    """The answers to named queries. Gives up on a server that is slow, locked or frozen."""
+    """The answers to named queries. Gives up on a server that is slow, locked or hung."""
     text = session.query("health_limits", int(seconds * 1000))
     text += b"".join(session.query(name, *values) for name, values in queries.items())
     return [session.parse(answer) for answer in session.run(text, patience(seconds + 1))[1:]]
@@ -67,7 +67,7 @@ def _examine(args: Args) -> tuple[str, list[Problem]]:
     try:
         overdue = parse_duration("overdue", args.overdue) if args.overdue else OVERDUE
         with closing(Session(database_url(args), "scheduler check")) as session:
-            _require_schema(session)
+            require_schema(_schema_version(session))
             (health,) = ask(session, 5, health=(overdue, LISTED))
     except BadInput as error:
         problem = Problem(CRITICAL, "cannot check", *_split(error))
@@ -87,18 +87,13 @@ def _examine(args: Args) -> tuple[str, list[Problem]]:
     return "", [problem]
 
 
-def _require_schema(session: Session) -> None:
+def _schema_version(session: Session) -> int:
     try:
-        (version,) = ask(session, 5, schema_version=())
+        return int(ask(session, 5, schema_version=())[0])
     except Rejected as error:
         if not str(error).startswith("42P01"):  # no such table
             raise
-        version = 0
-    if problem := schema.too_new(version):
-        raise Unusable(problem)
-    if version < schema.VERSION:
-        state = "an older schema" if version else "no scheduler schema"
-        raise Unusable(f"the database has {state}; run `scheduler init`")
+        return 0
 
 
 def _split(error: Exception) -> tuple[str, str]:
@@ -118,11 +113,12 @@ def _problems(health: dict[str, Any]) -> Iterator[Problem]:
                 remedy = f"start {server}, or correct that daemon's settings for it"
                 yield Problem(CRITICAL, f"{server} down", problem, remedy)
     for kind, count in health["counts"].items():
-        level, words = CRITICAL if kind == "overdue" else WARNING, f"{counted(count, 'job')} {kind}"
+        word = "troubled" if kind == "failing" else kind  # "failing" is the metric's name
+        level, words = CRITICAL if kind == "overdue" else WARNING, f"{counted(count, 'job')} {word}"
         for job in health[kind]:
             yield Problem(level, words, *_describe(kind, job))
         if more := count - len(health[kind]):
-            yield Problem(level, words, f"{more:,} more {kind}", "see `scheduler status`")
+            yield Problem(level, words, f"{more:,} more {word}", "see `scheduler status`")
     if frozen := health["frozen"]:
         problem = f"frozen by {frozen['by']} for {span(frozen['seconds'])}, so no occurrence fires"
         yield Problem(WARNING, "frozen", problem, "end it with `scheduler thaw`")

@@ -44,7 +44,7 @@ def add_command(
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, parser=parser)
     if json:
         parser.add_argument("--json", action="store_true", help="print JSON")
     if servers:
@@ -88,6 +88,12 @@ def add_limit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", dest="limit", action="store_const", const=None, help="list all")
 
 
+def add_unchecked(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--unchecked", action="store_true", help="accept an action type that has no handler here"
+    )
+
+
 def environment(args: Args) -> dict[str, str]:
     """The process's variables, overlaid with the options that stand for variables."""
     given = {name: value for name, value in vars(args).items() if name.isupper()}
@@ -128,10 +134,16 @@ def connect(args: Args) -> Connection:
         version = schema.installed(conn)
     except psycopg.errors.InsufficientPrivilege:
         return conn  # a role with only `queue`; the server refuses what else it may not do
+    require_schema(version, f"database {conn.info.dbname!r}")
+    return conn
+
+
+def require_schema(version: int, database: str = "the database") -> None:
+    if problem := schema.too_new(version):
+        raise Unusable(problem)
     if version < schema.VERSION:
         state = "an older schema" if version else "no scheduler schema"
-        raise Unusable(f"database {conn.info.dbname!r} has {state}; run `scheduler init`")
-    return conn
+        raise Unusable(f"{database} has {state}; run `scheduler init`")
 
 
 def rows(conn: Connection, query: str, /, **params: object) -> list[Row]:
@@ -153,7 +165,8 @@ def poll(args: Args, conn: Connection, pause: float, ask: Callable[[Connection],
             if not conn.closed:
                 raise
             output.say("Lost the database; waiting for it.")
-        sys.stdout.flush()
+        if not output.flush():  # --watch and --follow end with their reader
+            sys.exit(0)
         time.sleep(pause)
         while conn.closed:
             try:

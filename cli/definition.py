@@ -193,6 +193,12 @@ def stored(conn: Connection, name: str) -> Row:
     return found[0]
 
 
+def require_known(conn: Connection, name: str) -> None:
+    """A job of that name exists, or once did."""
+    if not rows(conn, "job_changes", name=name, limit=1):
+        raise no_such_job(conn, name)
+
+
 def no_such_job(conn: Connection, name: str) -> BadInput:
     last = rows(conn, "job_changes", name=name, limit=1)
     if last:

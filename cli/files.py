@@ -1,12 +1,24 @@
 """Jobs in git: apply and export."""
 
 import gc
+import time
 from fnmatch import fnmatchcase
+from functools import cache
 
 from cli import definition, jobs_file, output
-from cli.command import Args, Commands, Connection, Row, add_command, connect, environment, rows
-from cli.jobs import add_unchecked
+from cli.command import (
+    Args,
+    Commands,
+    Connection,
+    Row,
+    add_command,
+    add_unchecked,
+    connect,
+    environment,
+    rows,
+)
 from cli.output import Styled
+from scheduler import parse_schedule
 from sql import BadInput
 
 
@@ -90,3 +102,15 @@ def export(args: Args) -> None:
     with connect(args) as conn:
         jobs = rows(conn, "stored_jobs", name=None)
     output.json({"jobs": {job["name"]: _exported(job) for job in jobs}}, depth=4)
+    refusal = cache(_refusal)  # many jobs share a schedule
+    for job in jobs:
+        if why := refusal(job["schedule"], job["timezone"]):
+            output.say(f"Take job {job['name']!r} out before applying this elsewhere: {why}")
+
+
+def _refusal(schedule: str, zone: str) -> str | None:
+    try:
+        parse_schedule(schedule, zone).first(time.time())
+    except BadInput as error:
+        return str(error)
+    return None

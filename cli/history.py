@@ -16,6 +16,8 @@ _COLOURS = {
 }
 # How far below the newest id --follow looks for records that are yet to be committed.
 _LOOK_BACK = 10_000
+# No index has the time of a firing's end, so a search by it reads at most so many records.
+SEARCHED = 100_000
 
 
 def register(commands: Commands) -> None:
@@ -29,7 +31,7 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("name", metavar="NAME", nargs="?", help="only this job, removed or not")
     parser.add_argument("--failed", action="store_true", help="only failed, unknown and skipped")
-    parser.add_argument("--since", metavar="WHEN", help="a duration such as 2h, or an instant")
+    parser.add_argument("--since", metavar="WHEN", help="running or ended since: 2h, or an instant")
     parser.add_argument(
         "-f", "--follow", action="store_true", help="oldest first, then each firing as it ends"
     )
@@ -85,14 +87,15 @@ def newest(
     conn: Connection, name: str | None, limit: int | None, failed: bool, since: float | None = None
 ) -> list[Row]:
     query = "all_firings" if name is None else "job_firings"
-    return rows(conn, query, name=name, limit=limit, failed=failed, since=since)
+    read = limit if since is None else limit and limit + SEARCHED
+    return rows(conn, query, name=name, limit=limit, read=read, failed=failed, since=since)
 
 
 def history(args: Args) -> None:
     since = None if args.since is None else parse_past("since", args.since)
     with connect(args) as conn:
-        if args.name is not None and not rows(conn, "job_changes", name=args.name, limit=1):
-            raise definition.no_such_job(conn, args.name)
+        if args.name is not None:
+            definition.require_known(conn, args.name)
         if args.follow:
             return _follow(args, conn, since)
         firings = newest(conn, args.name, args.limit and args.limit + 1, args.failed, since)

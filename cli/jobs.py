@@ -5,9 +5,9 @@ import time
 from datetime import datetime
 
 from cli import definition, output
-from cli.command import Args, Commands, Row, add_command, connect, count, environment
+from cli.command import Args, Commands, Row, add_command, add_unchecked, connect, count, environment
 from cli.jobs_file import parse_json
-from cli.times import parse_instant, when
+from cli.times import occurrences, parse_instant, when
 from scheduler import Schedule
 from sql import BadInput
 
@@ -54,6 +54,7 @@ def register(commands: Commands) -> None:
         "list a schedule's occurrences; needs no database",
         "scheduler next '0 9 * * fri#2' --timezone Europe/Berlin -n 3",
         json=True,
+        servers=False,
     )
     parser.add_argument("schedule", metavar="SCHEDULE")
     parser.add_argument("--timezone", metavar="ZONE", default="UTC", help="IANA name (UTC)")
@@ -77,12 +78,6 @@ def _add_fields(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--grace", metavar="DURATION", help="how late it may start, or none (1h)")
     parser.add_argument("--description", metavar="TEXT")
     add_unchecked(parser)
-
-
-def add_unchecked(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--unchecked", action="store_true", help="accept an action type that has no handler here"
-    )
 
 
 def _named(args: Args) -> Row:
@@ -147,14 +142,6 @@ def edit(args: Args) -> None:
     output.say(f"Changed {', '.join(job.changes)} of {job.name}, now at version {job.version}.")
     if {"schedule", "timezone"} & {*job.changes}:
         _preview(job.values)
-
-
-def occurrences(schedule: Schedule, after: float, most: int) -> list[str]:
-    """In ISO 8601, with the offset of the schedule's zone."""
-    found: list[str] = []
-    while len(found) < most and (at := schedule.after(after)) is not None:
-        found.append(datetime.fromtimestamp(after := at, schedule.zone).isoformat())
-    return found
 
 
 def _preview(job: Row) -> None:

@@ -134,10 +134,10 @@ class Metrics:
         yield _gauge("jobs", "Jobs, in any state.", health["jobs"])
         yield _gauge("jobs_overdue", "Jobs due for over a minute, not started.", counts["overdue"])
         yield _gauge("jobs_invalid", "Jobs whose schedule was refused.", counts["invalid"])
-        yield _gauge("jobs_failing", "Jobs whose latest firing did not succeed.", counts["failing"])
+        yield _gauge("jobs_failing", "Troubled jobs, except the invalid ones.", counts["failing"])
         yield _gauges(
             "job_last_success_timestamp_seconds",
-            f"When a job last succeeded, 0 if never. At most {MAX_JOBS} jobs, failing ones first.",
+            f"When a job last succeeded, 0 if never. At most {MAX_JOBS} jobs, troubled ones first.",
             "job_name",  # Prometheus keeps `job` for itself
             successes or {},
         )

@@ -5,8 +5,9 @@ import re
 import shutil
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TextIO
 
 from handlers.payload import dumps
 from handlers.report import printable
@@ -14,6 +15,8 @@ from handlers.report import printable
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _GAP = "  "
 _ROOMY = 24  # a name or an error gets this much before a column that may be dropped gets any
+_NAMES = ("job", "queue")  # cut in the middle: long names tend to share their start
+_unread: set[TextIO] = set()
 
 
 class Styled(NamedTuple):
@@ -33,12 +36,34 @@ def is_terminal() -> bool:
     return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
 
 
+@contextmanager
+def _writing(stream: TextIO) -> Iterator[None]:
+    """If the reader has left, the command still runs to its end, and so to its true exit code."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        _unread.add(stream)
+
+
+def verbatim(text: str) -> None:
+    with _writing(sys.stdout):
+        sys.stdout.write(text)
+
+
+def flush() -> bool:
+    """False once stdout is known to have no reader."""
+    with _writing(sys.stdout):
+        sys.stdout.flush()
+    return sys.stdout not in _unread
+
+
 def _write(parts: list[Styled], colour: bool) -> None:
     painted = (
         f"\033[{_STYLES[s]}m{text}\033[0m" if colour and s and text.strip() else text
         for text, s in parts
     )
-    print("".join(painted).rstrip(" "))
+    verbatim("".join(painted).rstrip(" ") + "\n")
 
 
 def _colour() -> bool:
@@ -59,8 +84,9 @@ def labelled(label: str, text: Text) -> None:
 
 def say(*lines: str) -> None:
     """A message for the person, which a pipe does not carry."""
-    sys.stdout.flush()  # keeps the order where both go to one place
-    print(*map(printable, lines), sep="\n", file=sys.stderr)
+    flush()  # keeps the order where both go to one place
+    with _writing(sys.stderr):
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
 
 
 def progress(text: str) -> None:
@@ -81,21 +107,27 @@ def _width(text: str) -> int:
     )
 
 
-def _fit(parts: list[Styled], width: int) -> list[Styled]:
+def _head(text: str, room: int) -> str:
+    head = text[:room]
+    while _width(head) > room:
+        head = head[:-1]
+    return head
+
+
+def _fit(parts: list[Styled], width: int, keep_end: bool) -> list[Styled]:
     """Padded or cut to exactly `width` columns."""
-    size = _width("".join(part.text for part in parts))
-    if size <= width:
+    whole = "".join(part.text for part in parts)
+    if (size := _width(whole)) <= width:
         return [*parts, Styled(" " * (width - size))]
-    kept, room = [], width - 1
+    end = _head(whole[::-1], width // 2)[::-1] if keep_end else ""
+    kept, room = [], width - 1 - _width(end)
     for text, style in parts:
-        head = text[:room]
-        while _width(head) > room:
-            head = head[:-1]
+        head = _head(text, room)
         kept.append(Styled(head, style))
         room -= _width(head)
         if head != text:
             break
-    return [*kept, Styled("…" + " " * room)]
+    return [*kept, Styled(f"…{end}" + " " * room)]
 
 
 def table(
@@ -115,7 +147,7 @@ def table(
         _squeeze(widths, drop, cut)
     colour = _colour()
     for row in cells:
-        fitted = [[*_fit(row[heading], width), Styled(_GAP)] for heading, width in widths.items()]
+        fitted = [[*_fit(row[h], width, h in _NAMES), Styled(_GAP)] for h, width in widths.items()]
         _write([part for cell in fitted for part in cell], colour)
 
 
@@ -147,8 +179,9 @@ def json(value: Any, depth: int = 1) -> None:
     # JSON itself escapes only the controls below the space.
     unsafe = "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
     text = re.sub(unsafe, lambda found: f"\\u{ord(found[0]):04x}", _indented(value, depth, "\n"))
-    sys.stdout.flush()
-    sys.stdout.buffer.write(f"{text}\n".encode(errors="backslashreplace"))
+    flush()
+    with _writing(sys.stdout):
+        sys.stdout.buffer.write(f"{text}\n".encode(errors="backslashreplace"))
 
 
 def _indented(value: Any, depth: int, margin: str) -> str:

@@ -3,7 +3,7 @@
 import time
 from datetime import datetime, tzinfo
 
-from scheduler import parse_duration, parse_zone
+from scheduler import Schedule, parse_duration, parse_zone
 from sql import BadInput
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
@@ -47,6 +47,14 @@ def when(instant: str | None, zone: str | None = None, *, brief: bool = False) -
     return f"{stamp(instant, zone, brief=brief)} ({relative(instant)})" if instant else ""
 
 
+def occurrences(schedule: Schedule, after: float, most: int) -> list[str]:
+    """In ISO 8601, with the offset of the schedule's zone."""
+    found: list[str] = []
+    while len(found) < most and (at := schedule.after(after)) is not None:
+        found.append(datetime.fromtimestamp(after := at, schedule.zone).isoformat())
+    return found
+
+
 def parse_instant(field: str, text: str, zone: tzinfo | None = None) -> float:
     """ISO 8601. Without an offset it is in `zone`, or else in this machine's."""
     try:
@@ -65,4 +73,7 @@ def parse_past(field: str, text: str) -> float:
     """An instant, or a duration that counts back from now."""
     if "-" in text:
         return parse_instant(field, text)
-    return time.time() - parse_duration(field, text.removesuffix("ago"))
+    try:
+        return time.time() - parse_duration(field, text.removesuffix("ago"))
+    except BadInput as error:
+        raise BadInput(f"{error}; or give an instant such as 2030-03-01T03:00") from None

@@ -6,9 +6,8 @@ from itertools import groupby, pairwise
 
 from cli import definition, history, output
 from cli.command import Args, Commands, Connection, Row, add_command, add_limit, connect, poll, rows
-from cli.jobs import occurrences
 from cli.output import Styled, Text
-from cli.times import relative, span, when
+from cli.times import occurrences, relative, span, when
 from handlers.payload import body_text, dumps
 from scheduler import Schedule
 from sql import BadInput
@@ -63,13 +62,14 @@ def _state(job: Row) -> Styled:
     return Styled(job["state"], _STATE_COLOURS.get(job["state"], ""))
 
 
-def _cells(job: Row) -> list[Text]:
+def _cells(job: Row, frozen: bool) -> list[Text]:
     last = job["last_status"]
+    upcoming = when(job["next_at"], job["timezone"], brief=output.is_terminal())
     return [
         job["name"],
         _state(job),
         job["schedule"],
-        when(job["next_at"], job["timezone"], brief=output.is_terminal()),
+        "frozen" if frozen and upcoming else upcoming,
         _strip(job["outcomes"]),
         [history.painted(last), Styled(f" {relative(job['last_at'])}")] if last else "",
     ]
@@ -104,7 +104,7 @@ def _status(args: Args, conn: Connection) -> None:
         if jobs:
             output.table(
                 ("job", "state", "schedule", "next", "last 20", "last"),
-                map(_cells, jobs),
+                [_cells(job, bool(now["frozen_at"])) for job in jobs],
                 drop=("schedule", "last"),
                 cut=("job", "schedule"),
             )
@@ -161,11 +161,12 @@ def show(args: Args) -> None:
         for state in rows(conn, "job_state", name=args.name):
             job |= state
         recent = history.newest(conn, args.name, 40, failed=False)[::-1]
+        errors = rows(conn, "last_error", name=args.name, read=history.SEARCHED)
         job |= {
             "next": _upcoming(job),
             "durations": [s for firing in recent if (s := history.took(firing)) is not None],
             "running_firings": rows(conn, "running_firings", name=args.name),
-            "last_error": next(iter(history.newest(conn, args.name, 1, failed=True)), None),
+            "last_error": errors[0] if errors else None,
             "changes": _changes(conn, args.name),
         }
         now = situation(conn)

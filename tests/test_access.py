@@ -61,7 +61,9 @@ def test_read_sees_all_but_keys_and_changes_nothing(db):
     edited = scheduler(url, "export").stdout.replace("SELECT 1", "SELECT 2")
     assert scheduler_json(url, "apply", "-", "--dry-run", input=edited)["changed"]
     for args in (["pause", "j"], ["apply", "-"], ["receiver-key", "r"], ["grant", db.name, "read"]):
-        assert "permission denied" in scheduler(url, *args, input=edited, code=1).stderr
+        told = scheduler(url, *args, input=edited, code=1).stderr
+        assert "permission denied" in told
+        assert ("connect as the schema's owner" in told) == (args[0] in ("receiver-key", "grant"))
 
 
 def test_manage_runs_every_writing_command_under_its_own_name(db):

@@ -23,7 +23,7 @@ def test_fine_then_a_failure_then_a_killed_daemon_as_the_manual_shows(db, start)
     db.once("execute_sql", {"statement": "SELECT 1"}, "nightly-vacuum")
     assert scheduler(db, "check").stdout == "SCHEDULER OK: 1 live daemon, 1 job\n"
     db.once("execute_sql", {"statement": "SELECT 1/0"}, "nightly-vacuum")
-    assert verdict(db) == "WARNING: 1 job failing"
+    assert verdict(db) == "WARNING: 1 job troubled"
 
     daemon.process.kill()
     wait_for(lambda: verdict(db).startswith("CRITICAL"))
@@ -120,7 +120,7 @@ def test_hung_and_invalid_jobs_and_a_freeze_are_warnings(db, start):
     wait_for(lambda: db.firings("hung", "skipped") and db.firings("never"))
     db.rows("SELECT scheduler.freeze()")
     first, invalid, hung, frozen = scheduler(db, "check", code=1).stdout.splitlines()
-    assert first == "SCHEDULER WARNING: 1 job invalid, 1 job failing, frozen"
+    assert first == "SCHEDULER WARNING: 1 job invalid, 1 job troubled, frozen"
     assert "never is invalid" in invalid and "can never fire" in invalid
     assert "hung was skipped" in hung
     assert "scheduler thaw" in frozen
@@ -139,6 +139,6 @@ def test_a_long_list_is_cut_and_names_stay_text(db, start):
     for number in range(12):
         db.once("no_such_action", {}, f"a|b $x {number:02}")
     lines = scheduler(db, "check", code=1).stdout.splitlines()
-    assert lines[0] == "SCHEDULER WARNING: 12 jobs failing"
+    assert lines[0] == "SCHEDULER WARNING: 12 jobs troubled"
     assert lines[1].endswith(r"scheduler show 'a\x7cb $x 00'")
-    assert lines[11:] == ["warning: 2 more failing; see `scheduler status`"]
+    assert lines[11:] == ["warning: 2 more troubled; see `scheduler status`"]

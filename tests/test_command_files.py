@@ -135,6 +135,16 @@ def test_export_then_apply_loses_nothing(db, postgres):
     copy.close()
 
 
+def test_export_names_the_jobs_that_another_database_would_refuse(db):
+    for name in ("fine", "over"):
+        db.put_sql(name, "SELECT 1")
+    db.put_sql("invalid", "SELECT 1", "@sometimes")
+    db.rows("UPDATE scheduler.job SET schedule = '@at 2020-01-01T00:00' WHERE name = 'over'")
+    done = scheduler(db, "export")
+    assert list(json.loads(done.stdout)["jobs"]) == ["fine", "invalid", "over"]
+    assert [line.split("'")[1] for line in done.stderr.splitlines()] == ["invalid", "over"]
+
+
 def test_toml_numbers_are_not_rounded(db):
     apply(db, toml("j", more="payload.settings.x = +1_000.000_000_000_000_000_000_1"))
     stored = db.value("SELECT payload #>> '{settings,x}' FROM scheduler.jobs")

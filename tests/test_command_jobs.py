@@ -1,5 +1,6 @@
 """add, edit and next, and what all commands share."""
 
+import os
 import random
 import re
 import shlex
@@ -50,7 +51,10 @@ def test_version():
         (["history", "--faild"], "did you mean '--failed'?"),
         (["next", "0", "3", "*", "*", "*"], "quote"),
         (["history", "-n", "0"], "1 or more"),
-        (["history", "--since", "yesterday"], "since:"),
+        (["history", "--since", "yesterday"], "or give an instant"),
+        (["--json", "status"], "put --json after the command"),
+        (["queue", "create", "a", "b"], "`scheduler queue create --help`"),
+        (["import-pg-cron", "--timezone", "Nowhere"], "timezone:"),
         (["next", "0 0 30 2 *"], "never fire"),
         (["next", "@daily", "--after", "soon"], "after:"),
         (["next", "@daily", "--timezone", "Mars/Base"], "timezone:"),
@@ -75,8 +79,23 @@ def test_no_password_in_any_error():
         (2, ["--databse-url", url, "status"]),
         (2, ["status", url]),
         (2, ["status", "--database-url", "password=hunter2 nonsense"]),
+        (2, ["receiver-key", "r", "--set", "hunter2"]),
+        (2, ["receiver-key", "r", "--set", "--hunter2"]),
+        (2, ["receiver-key", "r", "--set=hunter2"]),
+        (2, ["status", "-phunter2"]),
+        (2, ["import-pg-cron", "host=x password = hunter2"]),
+        (2, ["host=x password = 'a hunter2'"]),
+        (2, ["show", "host=x password = hunter2"]),
+        (2, ["add", "a", "@daily", "execute_sql", url]),
+        (2, ["history", "--since", url]),
+        *((2, [command, url]) for command in ("show", "apply", "pause", "next")),
     ):
         assert "hunter2" not in scheduler(None, *args, code=code).stderr
+
+
+def test_a_payload_may_hold_a_connection_string():
+    words = ["url=postgresql://me:hunter2@db/app", "password=hunter2"]
+    assert parse(["add", "a", "@daily", "own", *words]).words == words
 
 
 def test_next_needs_no_database():
@@ -97,6 +116,24 @@ def test_a_reader_that_leaves_early_is_no_error(style):
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_the_exit_code_is_true_with_no_reader(db, start, unbuffered):
+    def code(*args):
+        reader, writer = os.pipe()
+        os.close(reader)
+        env = command_env(db, PYTHONUNBUFFERED=unbuffered)
+        with open(writer, "wb") as pipe:
+            options = {"stdout": pipe, "stderr": pipe, "input": b"[jobs.a]", "timeout": 60}
+            return subprocess.run([*COMMAND, *args], env=env, **options).returncode
+
+    assert (code("check"), code("check", "--json"), code("apply", "-"), code("statsu")) == (2,) * 4
+    db.put_sql("j", "SELECT 1/0")
+    start(db)
+    assert code("fire", "j", "--wait") == 1
+    for args in (["--help"], ["init", "--print"], ["status", "--watch"], ["history", "--follow"]):
+        assert code(*args) == 0
 
 
 def test_durations_are_written_as_they_are_read():

@@ -48,6 +48,7 @@ def test_status_with_a_daemon_and_a_freeze(db, start):
         wait_for(watch.printed)
         scheduler(db, "freeze")
         wait_for(lambda: f"Frozen by {db.name}" in watch.printed())
+        assert re.search(r"\nj .* frozen$", scheduler(db, "status").stdout)
         watch.send_signal(signal.SIGINT)
         assert watch.wait(30) == 130
         assert "Traceback" not in watch.printed()
@@ -142,6 +143,22 @@ def test_history(db):
     record(db, "b", *["succeeded"] * 50)
     assert "newest 50" in scheduler(db, "history").stderr
     assert (len(ids()), len(ids("--all"))) == (50, 55)
+
+
+def test_a_long_firing_counts_from_its_end(db):
+    db.put_sql("j", "SELECT 1")
+    record(db, "j", "failed", ago="5 h")
+    record(db, "j", *["skipped"] * 60, ago="4 h")
+    db.rows("UPDATE scheduler.finished SET ended_at = now() WHERE id = 1")
+    for args in ([], ["j"], ["--failed"], ["j", "--failed"], ["--all"]):
+        assert [f["id"] for f in scheduler_json(db, "history", "--since", "1h", *args)] == [1]
+    assert len(scheduler_json(db, "history", "--since", "1d")) == 50
+    assert scheduler_json(db, "show", "j")["last_error"]["id"] == 1
+
+
+def test_long_names_keep_both_ends(db):
+    db.put_sql(f"reports.{'x' * 100}.emea", "SELECT 1")
+    assert re.search(r"\nreports\.x+…x+\.emea ", in_terminal(db, "status", NO_COLOR=1))
 
 
 def followed(process):

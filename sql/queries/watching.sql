@@ -44,21 +44,31 @@ SELECT version, changed_at, changed_by, removed, schedule, timezone, action, pay
 FROM scheduler.job_versions WHERE name = %(name)s ORDER BY version DESC LIMIT %(limit)s;
 
 -- name: job_firings
--- The newest first. Time filters after the limit, or too few matches would have it read them all.
+-- The newest first. Time filters only the first "read", or too few matches would have it read all.
 SELECT * FROM (
     SELECT * FROM scheduler.firings
     WHERE job_name BETWEEN %(name)s AND %(name)s
       AND (NOT %(failed)s OR status <> 'succeeded' AND status <> 'running')
-    ORDER BY job_name DESC, id DESC LIMIT %(limit)s) f
-WHERE %(since)s::float8 IS NULL OR coalesce(started_at, ended_at) >= to_timestamp(%(since)s);
+    ORDER BY job_name DESC, id DESC LIMIT %(read)s) f
+WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s)
+LIMIT %(limit)s;
 
 -- name: all_firings
 -- As "job_firings", of every job.
 SELECT * FROM (
     SELECT * FROM scheduler.firings
     WHERE NOT %(failed)s OR status <> 'succeeded' AND status <> 'running'
-    ORDER BY id DESC LIMIT %(limit)s) f
-WHERE %(since)s::float8 IS NULL OR coalesce(started_at, ended_at) >= to_timestamp(%(since)s);
+    ORDER BY id DESC LIMIT %(read)s) f
+WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s)
+LIMIT %(limit)s;
+
+-- name: last_error
+-- The one that ended last: a long firing has a lower id than the skips that it causes.
+SELECT * FROM (
+    SELECT * FROM scheduler.firings
+    WHERE job_name BETWEEN %(name)s AND %(name)s AND status <> 'succeeded' AND status <> 'running'
+    ORDER BY job_name DESC, id DESC LIMIT %(read)s) f
+ORDER BY ended_at DESC, id DESC LIMIT 1;
 
 -- name: running_firings
 -- The planner knows that a finished record has an end, and so reads none of them.
