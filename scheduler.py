@@ -212,9 +212,11 @@ class Schedule:
         """croniter sees only naive wall time: given a zone, it mishandles clock changes."""
         for _ in range(100):  # bounds a schedule that only ever falls into gaps
             matches = []
-            for cron in self.crons:
-                with suppress(CroniterBadDateError):
+            for cron in self.crons.copy():
+                try:
                     matches.append(cron.get_next(float, (wall - _EPOCH).total_seconds()))
+                except CroniterBadDateError:  # it has searched 50 years, which takes long
+                    self.crons.remove(cron)
             if not matches:
                 break
             wall = _EPOCH + timedelta(seconds=min(matches))
@@ -464,7 +466,8 @@ class Chores:
         found = ledger.run(drop_cancellations=(), silent_daemons=(now + clock.offset, SILENCE))
         if not (silent := found["silent_daemons"]) or now < clock.trusted_from:
             return []
-        closed = ledger.run(fence=(silent,), bury=(silent, SILENCE))["bury"]
+        ledger.run(as_login=(), fence=(silent,))
+        closed = ledger.run(bury=(silent, SILENCE))["bury"]
         return [Outcome(*row) for row in closed or ()]
 
     def prune(self, ledger: Ledger, *, busy: bool) -> None:
@@ -494,6 +497,7 @@ class Loop:
         self.ended: deque[Firing] = deque()
         self.noted: deque[Firing] = deque()
         self.unstored: list[Firing] = []
+        self.returning: list[Firing] = []  # to hand back; one whose job is locked stays here
         self.notes: set[Firing] = set()
         self.links: dict[str, str | None] = {}  # as last stored
         self.in_doubt: float | None = None  # the database's time of a claim not seen to commit
@@ -503,7 +507,7 @@ class Loop:
         self.next: dict[str, float] = {}
         self.prepared: dict[str, float] = {}
         self.pending = False
-        self.retry_at = 0.0
+        self.retry_at = self.return_at = 0.0
 
     def wake(self) -> None:
         if not self.rung:
@@ -514,9 +518,16 @@ class Loop:
         self.ended.append(firing)
         self.wake()
 
+    def unrecorded(self) -> list[Firing]:
+        lanes = (*self.daemon.lanes.values(), self.daemon.missing)
+        return [*self.unstored, *self.returning, *(f for lane in lanes for f in list(lane.held))]
+
+    def _done(self) -> bool:
+        return self.daemon.drained and not self.unrecorded()
+
     def run(self) -> None:
         daemon = self.daemon
-        while not daemon.drained or self.ended or self.unstored:
+        while not self._done():
             daemon.turn()
             try:
                 with closing(Ledger(daemon.settings.database_url, self.id, SILENCE)) as ledger:
@@ -538,14 +549,14 @@ class Loop:
             log.warning("connected as a superuser, so every job runs as one; use an ordinary role")
         daemon.context.installation = ledger.facts["installation"]
         daemon.context.options = ledger.options
-        ledger.run(end_own_session=(self.id,))
+        ledger.run(as_login=(), end_own_session=(self.id,))
         self._close_own(ledger)
         # Before the first claim, or a daemon long dead would make its jobs overlap.
         daemon.tell(chores.bury(ledger, self.clock))
         self._cycle(ledger)
         daemon.connected = True
         self.outage.ended()
-        while not daemon.drained or self.ended or self.unstored:
+        while not self._done():
             daemon.turn()
             if self._sleep(ledger):
                 self._cycle(ledger)
@@ -572,10 +583,10 @@ class Loop:
             now = monotonic()
             cycle_at = self._next_cycle(now)
             chore_at = min(self.chores.bury_at, self.chores.prune_at, *self._to_prepare().values())
-            if ledger.heard() or cycle_at <= now:
+            if ledger.heard() or cycle_at <= now or self.daemon.drained:
                 return True
-            if chore_at <= now or self.daemon.drained:
-                return bool(self.unstored) and self.daemon.drained
+            if chore_at <= now:
+                return False
             longest = 0.002 if self.unstored else 0.1 if self.waiting else inf
             pause = min(cycle_at - now, chore_at - now, longest)
             if pause < 0.001:  # poll() counts in milliseconds, and may overshoot by a thousandth
@@ -587,7 +598,8 @@ class Loop:
         while self.ended:
             firing = self.ended.popleft()
             self.daemon.lane(firing.claim.action).held.discard(firing)
-            self.unstored.append(firing)
+            (self.returning if firing.handed_back else self.unstored).append(firing)
+            self.return_at = 0.0 if firing.handed_back else self.return_at
         while self.noted:
             self.notes.add(self.noted.popleft())
 
@@ -595,6 +607,8 @@ class Loop:
         daemon, times = self.daemon, [self.clock.beat_at]
         if self.notes or daemon.context.links != self.links:
             times.append(now)
+        if self.returning:
+            times.append(self.return_at)
         if self.unstored:
             times.append(self.unstored[0].ended + LINGER if daemon.busy() else now)
         if not daemon.stopping:
@@ -620,7 +634,12 @@ class Loop:
         if first.get("finish", 0) < len(self.unstored):
             last["correct"] = steps["finish"]
         if first["due"] and not daemon.stopping:
-            last["claim"] = self.id, [plan(group, now) for group in _once_each(first["due"])]
+            plans, until = [], monotonic() + SILENCE / 30
+            for group in first["due"]:
+                plans.append(plan(group, now))
+                if monotonic() > until:  # the rest are unlocked, for the next cycle
+                    break
+            last["claim"] = self.id, plans
         self.in_doubt = now
         second = ledger.run(**last, commit=(), outlook=(now,))
         self.in_doubt = None
@@ -636,7 +655,9 @@ class Loop:
         for firing in daemon.in_flight() if beat["cancel"] else ():
             if by := beat["cancel"].get(str(firing.id)):
                 firing.cancel(f"operator {by}")
-        self._stored(set(first.get("hand_back") or ()), claimed.get("refused") or [])
+        self._stored(claimed.get("refused") or [])
+        if self.returning:
+            self._returned(*map(set, first["hand_back"]))
 
     def _beat(self) -> tuple[Any, ...]:
         self.links = self.daemon.context.links.copy()
@@ -646,7 +667,7 @@ class Loop:
     def _outcome_steps(self) -> dict[str, tuple[Any, ...]]:
         steps: dict[str, tuple[Any, ...]] = {}
         firings, offset = self.unstored, self.clock.offset
-        if back := [f for f in firings if f.handed_back]:
+        if back := self.returning:
             steps["hand_back"] = self.id, [f.id for f in back], [f.job_name for f in back]
         if self.notes:
             notes = [{"id": f.id, "name": f.job_name, **f.note} for f in self.notes]
@@ -692,24 +713,27 @@ class Loop:
         if batches and not was_busy:
             daemon.events.put("busy")
 
-    def _stored(self, handed_back: set[int], refused: list[list[Any]]) -> None:
+    def _stored(self, refused: list[list[Any]]) -> None:
         outcomes = [Outcome(*row) for row in refused]
         for f in self.unstored:
-            if f.id not in handed_back:
-                claim, began = f.claim, f.began
-                late = began + self.clock.offset - claim.instant if began else None
-                took = f.ended - began if began else None
-                outcomes.append(
-                    Outcome(f.id, f.job_name, claim.action, f.status, f.error, late, took)
-                )
+            claim, began = f.claim, f.began
+            late = began + self.clock.offset - claim.instant if began else None
+            took = f.ended - began if began else None
+            outcomes.append(Outcome(f.id, f.job_name, claim.action, f.status, f.error, late, took))
         self.unstored, self.notes = [], set()
         self.daemon.tell(outcomes)
 
+    def _returned(self, undone: set[int], locked: set[int]) -> None:
+        """What could not be handed back gets a record, unless it is worth another try."""
+        left = [f for f in self.returning if f.id not in undone]
+        again = set() if self.daemon.drained else locked
+        self.unstored += [f for f in left if f.id not in again]
+        self.returning = [f for f in left if f.id in again]
+        self.return_at = monotonic() + RETRY
+
     def _close_own(self, ledger: Ledger) -> None:
         """The beat comes first: it waits until a transaction that we lost has ended either way."""
-        lanes = (*self.daemon.lanes.values(), self.daemon.missing)
-        known = [f.id for held in (self.unstored, *(lane.held for lane in lanes)) for f in held]
-        own, asked_at = (self.id, known, self.in_doubt), monotonic()
+        own, asked_at = (self.id, [f.id for f in self.unrecorded()], self.in_doubt), monotonic()
         now = ledger.run(begin=(), beat=self._beat(), close_own=own, commit=())["beat"]["now"]
         self.clock.set(asked_at, now, now)
         self.in_doubt = None
@@ -729,16 +753,7 @@ class Loop:
                 lane.handler.prepare(ledger.run(upcoming=(action, lane.workers))["upcoming"] or [])
 
 
-def _once_each(groups: list[list[Any]]) -> list[list[Any]]:
-    """Leave a request for the next cycle if its job is in this one: overlap sees earlier claims."""
-    kept = [group for group in groups if not group[4]]
-    if requests := sorted((group for group in groups if group[4]), key=lambda group: group[4]):
-        taken = {job for group in kept for job in re.findall(r"\(.*?\)", group[0])}
-        for group in requests:
-            if (job := group[0].strip('{"}')) not in taken:
-                taken.add(job)
-                kept.append(group)
-    return kept
+_UNCONFIRMED = "cancelled by {}, and not seen to stop"
 
 
 class Daemon:
@@ -811,11 +826,11 @@ class Daemon:
             firing.cancel("shutdown")
         self._watch(3)
         for firing in self.in_flight():
-            firing.end("unknown", f"cancelled by {firing.cancelled}, and not seen to stop")
+            firing.end("unknown", _UNCONFIRMED.format(firing.cancelled))
         self.drained = True
         self.loop.wake()
         loop.join(3)
-        for f in [*self.loop.unstored, *self.loop.ended.copy()]:
+        for f in self.loop.unrecorded():
             log.error("%s: firing %d %s, which could not be stored", f.job_name, f.id, f.status)
         log.info("stopped")
         return self.exit_code
@@ -853,7 +868,7 @@ class Daemon:
         if firing.progress and now - firing.since > 0.2:
             note["detail"] = clean(text_of(firing.progress))
         if firing.cancelled and monotonic() - firing.cancelled_at >= handler.confirms_within:
-            note["error"] = f"cancelled by {firing.cancelled}, and not seen to stop"
+            note["error"] = _UNCONFIRMED.format(firing.cancelled)
         if note != firing.note and not firing.status:
             firing.note = note
             self.loop.noted.append(firing)

@@ -14,6 +14,8 @@ from sql import BadInput
 T = TypeVar("T")
 
 THREAD_PREFIX = "scheduler "
+# With this many bytes waiting for their turn to be sent, no more of their kind are claimed.
+BACKLOG = 2 << 20
 _deciding = threading.Lock()
 
 

@@ -13,15 +13,14 @@ from typing import Any
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from handlers import Context, Firing, describe, nats_settings, spawn
+from handlers import BACKLOG, Context, Firing, describe, nats_settings, spawn
 from handlers.message import Message, Reply
 from handlers.report import Outage
 
 # A server that takes this long to answer a PING is taken for lost.
 SILENCE = 5.0
-# With this many bytes waiting for their turn, no more messages are claimed.
-BACKLOG = 2 << 20
 _DENIED = re.compile(r'permissions violation for (publish|subscription) to "(.*)"', re.IGNORECASE)
+_ESCAPE = re.compile(r"\\u(000[0-9a-f]{5}|[0-9a-f]{4})|\\(.)")
 
 
 class Bridge:
@@ -199,6 +198,7 @@ class Link:
         await self._round_trip()
         denials, self.denials = self.denials, Counter()
         sent = Counter(message.subject.lower() for message in self.unconfirmed) if denials else {}
+        stray = denials.keys() - sent.keys()
         for message in self.unconfirmed:
             firing = message.firing
             if denials and (denied := denials[subject := message.subject.lower()]):
@@ -206,6 +206,10 @@ class Link:
                 # Fewer denials than messages: the permissions changed midway.
                 firing.end("failed" if denied == sent[subject] else "unknown", error)
                 self.awaited.pop(f"{self.inbox}{firing.id}", None)
+            elif not message.on_reply and stray:
+                firing.end(
+                    "unknown", f"the server denied {min(stray)!r}, which may be this message"
+                )
             elif not message.on_reply:
                 firing.end("succeeded")
         self.unconfirmed = []
@@ -248,5 +252,5 @@ class Link:
 
 
 def _unquote(subject: str) -> str:
-    """The server quotes a subject as Go does. Ours hold only printable characters."""
-    return re.sub(r"\\(.)", r"\1", subject)
+    """The server quotes a subject as Go does, and the client has put that in lower case."""
+    return _ESCAPE.sub(lambda m: chr(int(m[1], 16)) if m[1] else m[2], subject)

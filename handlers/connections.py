@@ -138,7 +138,9 @@ class Connections:
                 session.close()
             session = None
             if _NO_SLOT.search(str(error)):
-                self._refused(str(error))
+                # Another database's own limit is no reason to hold back the jobs of this one.
+                if not (database and "for database" in str(error)):
+                    self._refused(str(error))
                 sleep(0.2)
             else:
                 self.errors[use] = began, str(error)

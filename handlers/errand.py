@@ -1,12 +1,13 @@
 """For handlers that take batches: a thread that runs one of our queries for each batch."""
 
+from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 import psycopg
 
-from handlers import Context, Failed, Firing, spawn
+from handlers import BACKLOG, Context, Failed, Firing, spawn
 from handlers.connections import Connections
 from sql.session import Session
 
@@ -22,16 +23,23 @@ class Errand(Generic[T]):
         self.connections = context.shared(Connections)
         self.connections.set_up[purpose] = lambda session, waiting: session.own(10, waiting)
         self.batches: SimpleQueue[dict[Firing, T]] = SimpleQueue()
+        self.sizes: deque[int] = deque()
         spawn(purpose, self._serve)
 
     def accepting(self) -> bool:
-        return self.batches.empty() and not self.connections.starved(self.purpose)
+        return sum(list(self.sizes)) < BACKLOG and not self.connections.starved(self.purpose)
+
+    def submit(self, batch: dict[Firing, T], size: int) -> None:
+        if batch:
+            self.sizes.append(size)
+            self.batches.put(batch)
 
     def _serve(self) -> None:
         while True:
             self._do(self.batches.get())
 
     def _do(self, batch: dict[Firing, T]) -> None:
+        self.sizes.popleft()
         self.wake()
         use, session, reusable = (self.purpose, None), None, False
         try:

@@ -64,8 +64,7 @@ class NatsPublish(Handler):
             else:
                 notifications.append(message)
         self.bridge.send(notifications)
-        if requests:
-            self.signing.batches.put(requests)
+        self.signing.submit(requests, sum([message.size for _, message in requests.values()]))
 
     def _sign(self, session: Session, requests: dict[Firing, tuple[str, Message]]) -> None:
         """Keys are read for each batch, so that a replaced one is used from the next request on."""

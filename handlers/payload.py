@@ -27,7 +27,12 @@ class Number(float):
         return number
 
 
-loads = json.JSONDecoder(parse_float=Number).decode
+def _integer(text: str) -> int | Number:
+    """Converting a very long one, and back, takes quadratic time."""
+    return int(text) if len(text) < 4000 else Number(text)
+
+
+loads = json.JSONDecoder(parse_float=Number, parse_int=_integer).decode
 
 
 def dumps(value: Any) -> str:

@@ -59,8 +59,7 @@ class SendMqMessage(Handler):
             except Exception as error:
                 firing.fail(error)
         self.bridge.send(streamed)
-        if letters:
-            self.built_in.batches.put(letters)
+        self.built_in.submit(letters, sum([len(t) + len(body) for _, t, body in letters.values()]))
 
 
 def _send(session: Session, batch: dict[Firing, Letter]) -> None:

@@ -15,7 +15,7 @@ _POOLED = (
 
 class Ledger:
     def __init__(self, url: str, daemon: str, silence: float) -> None:
-        """Connect, and install or upgrade the schema. Each call gives up after `silence`."""
+        """Connect, and install or upgrade the schema. Later calls give up after `silence`."""
         self.silence = silence
         self.session = session = Session(url, f"scheduler {daemon} loop")
         try:

@@ -102,6 +102,8 @@ def test_a_stalled_built_in_queue_delays_no_jetstream_message(live, queue, clien
         conn.execute("LOCK scheduler_mq.message")
         stalled = live.fire("stalled")
         wait_for(lambda: blocked(live))
+        behind = live.fire("stalled")
+        wait_for(lambda: live.firing(behind))
         assert send(live, f"jetstream:{queue}").status == "succeeded"
     assert live.outcome(stalled).status == "succeeded"
 

@@ -137,8 +137,10 @@ BEGIN
     WITH touched AS (
         SELECT w.job_name, max(w.ended_at) FILTER (WHERE w.status = 'succeeded') AS success_at
         FROM written w
-        WHERE w.status <> 'succeeded'
-           OR (SELECT true FROM scheduler.trouble t WHERE t.job_name = w.job_name)
+        -- A record with no daemon is written in a user's transaction, which must lock nothing here.
+        WHERE w.daemon IS NOT NULL
+          AND (w.status <> 'succeeded'
+               OR (SELECT true FROM scheduler.trouble t WHERE t.job_name = w.job_name))
         GROUP BY w.job_name
     ), latest AS MATERIALIZED (
         SELECT touched.*, (
@@ -175,7 +177,9 @@ CREATE TABLE scheduler.daemon (
     started_at timestamptz NOT NULL,
     seen_at    timestamptz NOT NULL,
     -- Each server that its handlers are set up for: null if connected, else why not.
-    links      jsonb NOT NULL
+    links      jsonb NOT NULL,
+    -- Tells a daemon of this database from a row that came with a copy of another on this server.
+    database   name NOT NULL DEFAULT current_database()
 ) WITH (vacuum_truncate = off);
 
 -- However a daemon's row goes, no record is left running without it.

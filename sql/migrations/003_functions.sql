@@ -167,9 +167,10 @@ BEGIN
         CONTINUE WHEN NOT FOUND;
         IF new.version > 1 THEN
             UPDATE scheduler.job j SET last_claimed = (
-                SELECT f.scheduled_for FROM scheduler.firings f
-                WHERE f.job_name BETWEEN name AND name AND NOT f.manual
-                ORDER BY f.job_name DESC, f.id DESC LIMIT 1)
+                SELECT max(scheduled_for) FROM (
+                    SELECT f.scheduled_for FROM scheduler.firings f
+                    WHERE f.job_name BETWEEN name AND name AND NOT f.manual
+                    ORDER BY f.job_name DESC, f.id DESC LIMIT 100) AS recent)
             WHERE j.name = name;
         END IF;
         PERFORM scheduler.keep_version(new, false);

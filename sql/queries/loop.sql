@@ -31,18 +31,21 @@ SELECT json_build_object(
 
 -- name: hand_back
 -- Undoes claims whose action never started, as if they had not been made. One that cannot be
--- undone, since its job has moved on, is left for "finish" to record.
+-- undone, since its job has moved on, is left for "finish" to record. Returns the ids undone, and
+-- those to try again because their job is locked.
 -- $1 daemon, $2 ids, $3 job names
-WITH claim AS (
-    SELECT r.*, j.job
+WITH found AS MATERIALIZED (
+    SELECT r.*, j.job,
+           r.manual OR j.active AND j.invalid IS NULL AND j.planned_from <= r.started_at
+                       AND j.last_claimed = r.scheduled_for AS undoable
     FROM ROWS FROM (json_array_elements_text($2::json), json_array_elements_text($3::json)) o(id, name),
          LATERAL (SELECT ctid AS record, * FROM scheduler.running
-                  WHERE job_name = o.name AND id = o.id::bigint AND daemon = $1::text LIMIT 1) r,
-         LATERAL (SELECT ctid AS job, * FROM scheduler.job WHERE name = r.job_name
-                  LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j
-    WHERE (r.manual OR j.active AND j.invalid IS NULL AND j.planned_from <= r.started_at
-                       AND j.last_claimed = r.scheduled_for)
-      AND r.id <> ALL (ARRAY(SELECT firing_id FROM scheduler.cancellation))
+                  WHERE job_name = o.name AND id = o.id::bigint AND daemon = $1::text LIMIT 1) r
+         LEFT JOIN LATERAL (SELECT ctid AS job, * FROM scheduler.job WHERE name = r.job_name
+                            LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j ON true
+    WHERE r.id <> ALL (ARRAY(SELECT firing_id FROM scheduler.cancellation))
+), claim AS (
+    SELECT * FROM found WHERE job IS NOT NULL AND undoable
 ), rewound AS (
     UPDATE scheduler.job j SET next_at = coalesce(c.due_since, c.scheduled_for),
         last_claimed = coalesce(c.due_since, c.scheduled_for) - interval '1 second'
@@ -55,7 +58,12 @@ WITH claim AS (
         SELECT record FROM rewound UNION ALL SELECT record FROM claim WHERE manual))
     RETURNING id
 )
-SELECT json_agg(id), pg_notify('scheduler', '') FROM undone;
+SELECT json_build_array(
+           coalesce(json_agg(id), '[]'),
+           ARRAY(SELECT id FROM found
+                 WHERE job IS NULL AND (SELECT true FROM scheduler.job WHERE name = job_name))),
+       CASE WHEN count(*) > 0 THEN pg_notify('scheduler', '') END
+FROM undone;
 
 -- name: finish
 -- Stores outcomes, and counts them. Sending one twice changes nothing.
@@ -181,17 +189,26 @@ WITH plan AS MATERIALIZED (
                       FROM scheduler.running r WHERE r.job_name = c.name LIMIT 1)
            END AS refusal
     FROM (TABLE moved UNION ALL TABLE manual) c WHERE occurrence IS NOT NULL
+), twins AS (
+    -- Requests for a job that starts in this very claim.
+    SELECT id FROM (
+        SELECT id, row_number() OVER (PARTITION BY name ORDER BY request NULLS FIRST) AS turn
+        FROM judged WHERE refusal IS NULL AND NOT overlap AND EXISTS (TABLE asked)) AS ranked
+    WHERE turn > 1
+), starting AS NOT MATERIALIZED (
+    SELECT * FROM judged WHERE refusal IS NULL AND id NOT IN (TABLE twins)
 ), started AS (
     INSERT INTO scheduler.running (id, scheduled_for, due_since, started_at, job_version, manual,
                                    job_name, action, daemon)
     SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, action, $1::text
-    FROM judged WHERE refusal IS NULL
+    FROM starting
 ), refused AS (
     INSERT INTO scheduler.finished (id, scheduled_for, due_since, ended_at, job_version, manual,
                                     job_name, action, daemon, status, error)
     SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, action, $1::text,
-           CASE WHEN invalid IS NULL THEN 'skipped' ELSE 'failed' END, refusal
-    FROM judged WHERE refusal IS NOT NULL
+           CASE WHEN invalid IS NULL THEN 'skipped' ELSE 'failed' END,
+           coalesce(refusal, 'overlap: another firing of the job started at the same moment')
+    FROM judged WHERE refusal IS NOT NULL OR id IN (TABLE twins)
     RETURNING id, job_name, action, status, error
 )
 SELECT json_build_object(
@@ -202,7 +219,7 @@ SELECT json_build_object(
                                          ids, names, payloads) ORDER BY occurrence)
         FROM (SELECT action, occurrence, request IS NOT NULL AS manual, timeout, grace,
                      json_agg(id) AS ids, json_agg(name) AS names, json_agg(payload::text) AS payloads
-              FROM judged WHERE refusal IS NULL GROUP BY 1, 2, 3, 4, 5) AS alike));
+              FROM starting GROUP BY 1, 2, 3, 4, 5) AS alike));
 
 -- name: outlook
 -- What to wake for. Per action type: whether something is waiting already, and its next occurrence.
@@ -269,36 +286,40 @@ DELETE FROM scheduler.daemon WHERE id = $1::text;
 -- name: silent_daemons
 -- The daemons silent for $2 seconds, both by the clock and by $1, what the asker expects it to show:
 -- a clock stepped forward silences nobody. A heartbeat from the future (the clock was stepped back)
--- is pulled to the present, or its daemon could never fall silent.
+-- is pulled to the present, or its daemon could never fall silent. With each: whether it is ours.
 WITH pulled AS (
     UPDATE scheduler.daemon SET seen_at = now() WHERE id = ANY (ARRAY(
         SELECT id FROM scheduler.daemon WHERE seen_at > now() + interval '1 second'
         FOR UPDATE SKIP LOCKED))
 )
-SELECT json_agg(id) FROM scheduler.daemon
+SELECT json_object_agg(id, database = current_database()) FROM scheduler.daemon
 WHERE seen_at < least(now(), to_timestamp($1::float8)) - make_interval(secs => $2::float8)
   AND abs(date_part('epoch', now() - pg_postmaster_start_time())) > $2::float8;
 
 -- name: fence
 -- Ends the sessions of the silent daemons $1, except those that execute an action. So one that is
--- only frozen holds no lock, and sends nothing more when it thaws.
+-- only hung holds no lock, and sends nothing more when it comes back.
 SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
 WHERE usename = session_user AND application_name LIKE 'scheduler %'
-  AND split_part(application_name, ' ', 2) IN (SELECT json_array_elements_text($1::json))
+  AND ($1::json ->> split_part(application_name, ' ', 2))::boolean
   AND (state <> 'active' OR wait_event IN ('ClientRead', 'ClientWrite')
        OR application_name LIKE '% loop');
 
 -- name: bury
 -- Deletes the dead among daemons $1: silent for $2 seconds, with no session executing. A trigger
--- closes their firings, which are returned.
+-- closes their firings, which are returned. A session whose state we may not see counts as
+-- executing, and one that a job has renamed is known by its record.
 WITH dead AS (
     DELETE FROM scheduler.daemon WHERE id = ANY (ARRAY(
         SELECT id FROM scheduler.daemon d
-        WHERE id IN (SELECT json_array_elements_text($1::json))
+        WHERE id IN (SELECT json_object_keys($1::json))
           AND seen_at < now() - make_interval(secs => $2::float8)
-          AND NOT EXISTS (SELECT FROM pg_stat_activity a
-                          WHERE starts_with(a.application_name, 'scheduler ' || d.id || ' ')
-                            AND a.state = 'active')
+          AND (database <> current_database() OR NOT EXISTS (
+              SELECT FROM pg_stat_activity a
+              WHERE coalesce(a.state, 'active') = 'active'
+                AND (starts_with(a.application_name, 'scheduler ' || d.id || ' ')
+                     OR 'backend pid ' || a.pid IN (
+                         SELECT detail FROM scheduler.running WHERE daemon = d.id))))
         FOR UPDATE SKIP LOCKED))
     RETURNING id
 )

@@ -32,6 +32,10 @@ DISCARD ALL;
 -- name: begin
 BEGIN;
 
+-- name: as_login
+-- For the rest of the round trip. Only the role that logged in may end its sessions.
+SET LOCAL ROLE NONE;
+
 -- name: rollback
 ROLLBACK;
 

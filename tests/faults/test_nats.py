@@ -164,7 +164,7 @@ def restricted(permissions):
 
 
 def test_a_denied_subject_fails_its_own_messages_and_no_other(db, start):
-    denied = '{publish: {deny: ["t.no", "t.Case", "s.no"]}}'
+    denied = '{publish: {deny: ["t.no", "t.Case", "s.no", "t.odd.*"]}}'
     with restricted(denied) as nats, NatsClient(nats, "a", "a") as client:
         client.make_stream("s", "s.*")
         heard = client.respond("t.>", b"ok")
@@ -173,6 +173,9 @@ def test_a_denied_subject_fails_its_own_messages_and_no_other(db, start):
         bad = {
             "no-note": ("nats_publish", {"subject": "t.no"}),
             "no-ask": ("nats_publish", {"subject": "t.no", "receiver": "r"}),
+            # The server's Go is too old to know these letters, and escapes them in its denial.
+            "no-cjk": ("nats_publish", {"subject": "t.odd.\u9ffd"}),
+            "no-emoji": ("nats_publish", {"subject": 't.odd."\\\U0001fae0'}),
             "no-case": ("nats_publish", {"subject": "t.Case"}),
             "no-stream": ("send_mq_message", FORMS["stream"][1] | {"queue": "jetstream:s.no"}),
         }
