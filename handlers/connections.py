@@ -70,15 +70,19 @@ class Connections:
             if use in self.waiting:
                 self.changed.notify(1 if len(self.waiting) == 1 else self.waiting.total())
 
-    def warm(self, use: Use) -> None:
-        """Have a connection ready a moment from now."""
+    def warm(self, use: Use, wanted: int) -> None:
+        """Have that many connections ready a moment from now, or one while slots are short."""
+        now = monotonic()
         with self.lock:
-            if session := self._pop(use):
-                if monotonic() - session.opened < MAX_AGE - 2:
-                    self.idle.append((use, session, monotonic()))
-                    return
-                self._close(use, session)
-            if not self.opening[use] and not self._full():
+            ready = []
+            while len(ready) < wanted and (session := self._pop(use)):
+                if now - session.opened < MAX_AGE - 2:
+                    ready.append((use, session, now))
+                else:
+                    self._close(use, session)
+            self.idle += ready
+            wanted = 1 if now - self.refused_at < MAX_AGE else wanted
+            while len(ready) + self.opening[use] < wanted and not self._full():
                 self._open(use)
 
     def _short(self) -> bool:

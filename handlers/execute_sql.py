@@ -1,6 +1,6 @@
 """execute_sql: a statement, sent unchanged, as `psql -c` would send it."""
 
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -129,9 +129,12 @@ class ExecuteSql(Handler):
             session.pid = int(session.run(query, waiting)[-1] or 0)
 
     def _warm(self, payloads: list[str]) -> None:
+        uses: Counter[Use] = Counter()
         for text in payloads:
             with suppress(Exception):  # a bad payload fails its own firing, in a moment
-                self.connections.warm(self.check(loads(text)).use)
+                uses[self.check(loads(text)).use] += 1
+        for use, wanted in uses.items():
+            self.connections.warm(use, wanted)
 
 
 HANDLER = ExecuteSql

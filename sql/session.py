@@ -156,17 +156,10 @@ class Session:
     def discard(self) -> bool:
         """Leave nothing of its past in the session. Returns whether that worked.
 
-        Every statement pays for this, so it makes as few calls as it can: each one hands the
-        interpreter to another thread.
+        Every statement pays for this, so it is one call: each hands the interpreter to another
+        thread. Only keepalives bound its wait.
         """
-        pgconn = self.pgconn
-        pgconn.send_query(_DISCARD)
-        if not self._poll.poll(5000):
-            return False
-        failures = [result for result in iter(pgconn.get_result, None) if result.status == _FAILED]
-        while pgconn.notifies():
-            pass
-        return not failures
+        return self.pgconn.exec_(_DISCARD).status != _FAILED
 
     def cancelling(self, cancelled: Callable[[], object]) -> Waiting:
         """A `waiting` that cancels the running statement once `cancelled`.

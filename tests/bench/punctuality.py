@@ -6,7 +6,6 @@ from statistics import median
 
 from tests.bench import peers
 from tests.bench.rig import INSERT, WORK, daily_at, peak_megabytes, put, show, sleep_until
-from tests.servers import wait_for
 
 
 def _milliseconds_late(db):
@@ -19,33 +18,47 @@ def _p99(values):
     return sorted(values)[int(len(values) * 0.99)]
 
 
-def lateness(rig):
-    """pg_cron fires at :00 throughout; our jobs keep out of its way, and out of each other's."""
-    with peers.pg_cron(rig, background=False) as cron, ExitStack() as stack:
-        cron.rows("SELECT cron.schedule('* * * * *', %s)", INSERT)
-        busy, *quiet = [stack.enter_context(rig.database()) for _ in range(8)]
-        for db in (busy, *quiet):
+def _each_second(rig):
+    with rig.database() as db, rig.daemon(db):
+        db.put_sql("job", INSERT, "1-59 * * * * *")
+        time.sleep(180)
+        return _milliseconds_late(db)
+
+
+def _after_quiet(rig):
+    """Seven daemons, each with a database and an instant of its own."""
+    with ExitStack() as stack:
+        dbs = [stack.enter_context(rig.database()) for _ in range(7)]
+        for db in dbs:
             stack.enter_context(rig.daemon(db))
-        busy.put_sql("job", INSERT, "1-59 * * * * *")
-        began = int(time.time())
-        instants = [at for at in range(began + 185, began + 240, 5) if at % 60][: len(quiet)]
-        for db, instant in zip(quiet, instants, strict=True):
+        first = int(time.time()) + 182
+        instants = [at for at in range(first, first + 20, 2) if at % 60]
+        for db, instant in zip(dbs, instants, strict=False):
             db.put_sql("job", INSERT, daily_at(instant))
-        sleep_until(began + 180)
-        busy.rows("SELECT scheduler.pause('job')")
-        wait_for(lambda: time.sleep(5) or len(_milliseconds_late(cron)) >= 5, 200)
-        theirs = median(_milliseconds_late(cron))
-        show("pg_cron, a lone statement each minute", f"median {theirs:.1f} ms late")
-        after_quiet = [late for db in quiet for late in _milliseconds_late(db)]
-        assert len(after_quiet) == len(quiet)
-        cases = {"each second": _milliseconds_late(busy), "after 3 minutes of quiet": after_quiet}
-        for when, late in cases.items():
-            show(
-                f"A lone statement {when}",
-                f"median {median(late):.1f} ms late, p99 {_p99(late):.1f} ms (of {len(late)})",
-                "pg_cron's median; 20 ms",
-                median(late) <= theirs and _p99(late) < 20,
-            )
+        sleep_until(instants[-1])
+        late = [late for db in dbs for late in _milliseconds_late(db)]
+        assert len(late) == len(dbs)
+        return late
+
+
+def lateness(rig):
+    """Meanwhile pg_cron fires at each :00, which our jobs avoid, in one mode and then the other."""
+    ours, theirs = {}, []
+    cases = {"each second": _each_second, "after 3 minutes of quiet": _after_quiet}
+    for background, (when, measure) in enumerate(cases.items()):
+        with peers.pg_cron(rig, background) as cron:
+            cron.rows("SELECT cron.schedule('* * * * *', %s)", INSERT)
+            ours[when] = measure(rig)
+            theirs.append(median(_milliseconds_late(cron)))
+    figure = f"median {theirs[0]:.1f} ms late; with background workers {theirs[1]:.1f} ms"
+    show("pg_cron, a lone statement each minute", figure)
+    for when, late in ours.items():
+        show(
+            f"A lone statement {when}",
+            f"median {median(late):.1f} ms late, p99 {_p99(late):.1f} ms (of {len(late)})",
+            "pg_cron's median; 20 ms",
+            median(late) <= min(theirs) and _p99(late) < 20,
+        )
 
 
 def notice(rig):
