@@ -598,8 +598,11 @@ class Loop:
         while self.ended:
             firing = self.ended.popleft()
             self.daemon.lane(firing.claim.action).held.discard(firing)
-            (self.returning if firing.handed_back else self.unstored).append(firing)
-            self.return_at = 0.0 if firing.handed_back else self.return_at
+            if firing.handed_back:
+                self.returning.append(firing)
+                self.return_at = 0.0
+            else:
+                self.unstored.append(firing)
         while self.noted:
             self.notes.add(self.noted.popleft())
 
@@ -797,8 +800,9 @@ class Daemon:
         if not self.exit_code:
             log.critical("%s", reason)
             self.exit_code = 1
-            self.events.put("" if self.stopping else "stop")
-            self.stopping = True
+            if not self.stopping:  # a second "stop" would cut the drain short
+                self.stopping = True
+                self.events.put("stop")
 
     def run(self) -> int:
         """Work until stopped, and return the exit code. Threads may remain: end with `leave`."""
@@ -847,10 +851,8 @@ class Daemon:
                 for chore in self.context.chores:
                     chore()
             with suppress(Empty):
-                if (event := self.events.get(timeout=TICK if self.busy() else 1)) in (
-                    "stop",
-                    "died",
-                ):
+                event = self.events.get(timeout=TICK if self.busy() else 1)
+                if event in ("stop", "died"):
                     return event
         return ""
 

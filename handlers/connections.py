@@ -74,7 +74,7 @@ class Connections:
         """Have that many connections ready a moment from now, or one while slots are short."""
         now = monotonic()
         with self.lock:
-            ready = []
+            ready: list[tuple[Use, Session, float]] = []
             while len(ready) < wanted and (session := self._pop(use)):
                 if now - session.opened < MAX_AGE - 2:
                     ready.append((use, session, now))

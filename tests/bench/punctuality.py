@@ -84,11 +84,11 @@ def sustained(rig):
     """Nine notifications to one statement, each job every second, with a minute's retention."""
     jobs, kinds = rig.jobs // 5, [WORK["notifications"]] * 9 + [WORK["statements"]]
     sample = """
-        SELECT count(*) / 30,
+        SELECT count(*) / 30 AS rate,
                date_part('epoch', percentile_disc(0.99) WITHIN GROUP (
-                   ORDER BY started_at - scheduled_for)) * 1000,
+                   ORDER BY started_at - scheduled_for)) * 1000 AS late,
                (SELECT sum(pg_total_relation_size(oid))::float8 / 2^20 FROM pg_class
-                WHERE relnamespace = 'scheduler'::regnamespace AND relkind = 'r')
+                WHERE relnamespace = 'scheduler'::regnamespace AND relkind = 'r') AS size
         FROM scheduler.firings
         WHERE status = 'succeeded'
           AND scheduled_for BETWEEN now() - interval '32 s' AND now() - interval '2 s'"""

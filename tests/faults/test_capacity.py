@@ -2,18 +2,17 @@
 
 from tests.faults.harm import PROBE
 from tests.faults.watch import (
-    GATE,
     SECONDLY,
     assert_true_records,
     at_gate,
     counting,
     effects,
-    gate,
     sleepers,
     succeeds,
     timed,
 )
 from tests.nats_client import NatsClient
+from tests.rig import AT_THE_GATE, gate
 from tests.servers import wait_for
 
 OTHERS = {
@@ -91,7 +90,7 @@ def test_a_firing_claimed_ahead_of_a_slow_one_goes_to_another_daemon(db, start):
         for n in range(100):
             counting(db, f"quick{n}")
         for n in range(10):
-            counting(db, f"held{n}", then=GATE)
+            counting(db, f"held{n}", then=AT_THE_GATE)
     start(db, SCHEDULER_WORKERS=2)
     with gate(db):
         db.rows("SELECT scheduler.fire(name) FROM scheduler.jobs ORDER BY name DESC")

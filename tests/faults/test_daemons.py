@@ -6,14 +6,12 @@ import pytest
 
 from tests.faults.harm import CLAIM, PROBE, frozen
 from tests.faults.watch import (
-    GATE,
     SECONDLY,
     SHORT,
     assert_true_records,
     at_gate,
     counting,
     effects,
-    gate,
     id_of,
     sessions,
     sleepers,
@@ -21,6 +19,7 @@ from tests.faults.watch import (
     succeeds,
     timed,
 )
+from tests.rig import AT_THE_GATE, gate
 from tests.servers import wait_for
 
 
@@ -75,7 +74,7 @@ def test_a_restarted_daemon_closes_its_predecessors_firings(db, start):
 
 def test_a_frozen_daemon_lives_while_its_statement_runs_and_tells_the_truth_later(db, start):
     sleeper = start(db, silence=SHORT)
-    counting(db, "long", then=GATE)
+    counting(db, "long", then=AT_THE_GATE)
     with gate(db):
         firing = db.fire("long")
         wait_for(lambda: at_gate(db))
@@ -135,7 +134,7 @@ def test_a_short_freeze_starts_nothing_past_its_grace(db, start, proxy, tmp_path
 def test_a_frozen_daemon_loses_its_jobs_locks_and_does_not_go_on_with_a_list(db, start):
     sleeper = start(db, silence=SHORT)
     db.rows("CREATE TABLE effect (job text)")
-    steps = ["BEGIN", f"LOCK effect; {GATE}", "INSERT INTO effect VALUES ('list')", "COMMIT"]
+    steps = ["BEGIN", f"LOCK effect; {AT_THE_GATE}", "INSERT INTO effect VALUES ('list')", "COMMIT"]
     db.put_sql("list", steps)
     holding = "state = 'idle in transaction' AND query LIKE 'LOCK effect%'"
     with gate(db):

@@ -3,17 +3,16 @@
 import pytest
 
 from tests.faults.watch import (
-    GATE,
     SECONDLY,
     SHORT,
     assert_true_records,
     at_gate,
     counting,
-    gate,
     sleepers,
     statuses,
     succeeds,
 )
+from tests.rig import AT_THE_GATE, gate
 from tests.servers import Server, wait_for
 
 
@@ -69,7 +68,7 @@ def test_session_mode_fires_cancels_and_keeps_settings_apart(db, start):
 def test_session_mode_with_a_pool_smaller_than_the_workers(db, start):
     db.rows("SELECT scheduler_mq.create_queue('q')")
     for n in range(30):
-        counting(db, f"job{n}", then=f"{GATE}, pg_sleep(0.1)")
+        counting(db, f"job{n}", then=f"{AT_THE_GATE}, pg_sleep(0.1)")
     counting(db, "tick", SECONDLY)
     db.put("queue", "send_mq_message", {"queue": "q", "message_type": "t", "body": ""})
     with PgBouncer(db, pool_mode="session", default_pool_size=4) as bouncer:

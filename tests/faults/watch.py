@@ -52,17 +52,6 @@ def sleepers(db):
     return sessions(db, "wait_event = 'PgSleep'")
 
 
-@contextmanager
-def gate(db):
-    """While it is shut, a statement that includes GATE waits."""
-    db.rows("SELECT pg_advisory_lock(1)")
-    yield
-    db.rows("SELECT pg_advisory_unlock(1)")
-
-
-GATE = "SELECT pg_advisory_xact_lock_shared(1)"
-
-
 def at_gate(db):
     return sessions(db, "wait_event = 'advisory'")
 
