@@ -30,9 +30,11 @@ def transaction(db):
 
 @contextmanager
 def gate(db):
-    with transaction(db) as conn:
-        conn.execute("SELECT pg_advisory_xact_lock(1)")
-        yield
+    """Shut until the block ends, or until what it gives is called."""
+    with connect(db.url, "test") as conn:
+        conn.execute("SELECT pg_advisory_lock(1)")
+        yield (open_it := lambda: conn.execute("SELECT pg_advisory_unlock_all()"))
+        open_it()
 
 
 def blocked(db):

@@ -75,7 +75,7 @@ def test_a_restarted_daemon_closes_its_predecessors_firings(db, start):
 def test_a_frozen_daemon_lives_while_its_statement_runs_and_tells_the_truth_later(db, start):
     sleeper = start(db, silence=SHORT)
     counting(db, "long", then=AT_THE_GATE)
-    with gate(db):
+    with gate(db) as open_gate:
         firing = db.fire("long")
         wait_for(lambda: at_gate(db))
         with frozen(sleeper.process.pid):
@@ -84,7 +84,7 @@ def test_a_frozen_daemon_lives_while_its_statement_runs_and_tells_the_truth_late
             succeeds(db, "tick", 2 * SHORT)
             assert db.firing(firing).status == "running"
             assert db.outcome(db.fire("long")).status == "skipped"
-            db.rows("SELECT pg_advisory_unlock(1)")
+            open_gate()
             assert db.outcome(firing).status == "unknown"
     wait_for(lambda: db.firing(firing).status == "succeeded", what="the true outcome")
     assert effects(db, "long") == 1
@@ -137,11 +137,11 @@ def test_a_frozen_daemon_loses_its_jobs_locks_and_does_not_go_on_with_a_list(db,
     steps = ["BEGIN", f"LOCK effect; {AT_THE_GATE}", "INSERT INTO effect VALUES ('list')", "COMMIT"]
     db.put_sql("list", steps)
     holding = "state = 'idle in transaction' AND query LIKE 'LOCK effect%'"
-    with gate(db):
+    with gate(db) as open_gate:
         firing = db.fire("list")
         wait_for(lambda: at_gate(db))
         with frozen(sleeper.process.pid):
-            db.rows("SELECT pg_advisory_unlock(1)")
+            open_gate()
             wait_for(lambda: sessions(db, holding))
             start(db, silence=SHORT)
             assert db.outcome(firing).status == "unknown"
