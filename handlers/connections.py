@@ -169,9 +169,10 @@ class Connections:
         return waiting
 
     def _refused(self, reason: str) -> None:
-        if monotonic() - self.refused_at > MAX_AGE:
+        with self.lock:
+            last, self.refused_at = self.refused_at, monotonic()
+        if monotonic() - last > MAX_AGE:
             log.warning("out of connection slots, so firings wait: %s", " ".join(reason.split()))
-        self.refused_at = monotonic()
         if any(not self.open[use] for use in list(self.waiting)):
             self._retire_idle(0.05)
 
