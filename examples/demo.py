@@ -29,6 +29,7 @@ def demo(folder, stack):
 
     def start(*command, **options):
         process = stack.enter_context(subprocess.Popen(command, env=env, text=True, **options))
+        stack.callback(process.wait)  # after Ctrl-C, Popen itself waits only a quarter of a second
         stack.callback(process.terminate)
         return process
 
