@@ -180,10 +180,13 @@ class Link:
         firing.on_cancel = self._give_up
         return firing.begin()
 
+    def _address(self, firing: Firing) -> str:
+        return f"{self.inbox}{firing.id}"
+
     def _await_reply(self, firing: Firing, on_reply: Reply | None) -> str:
         if not on_reply:
             return ""
-        address = f"{self.inbox}{firing.id}"
+        address = self._address(firing)
         self.awaited[address] = firing, on_reply
         return address
 
@@ -191,7 +194,7 @@ class Link:
         firing.end(
             "unknown", f"sent, and no answer came before it was cancelled by {firing.cancelled}"
         )
-        self.awaited.pop(f"{self.inbox}{firing.id}", None)
+        self.awaited.pop(self._address(firing), None)
 
     async def _confirm(self) -> None:
         """Once the server answers a PING, it has taken or denied all that was sent before it."""
@@ -205,7 +208,7 @@ class Link:
                 error = f'Permissions Violation for Publish to "{message.subject}"'
                 # Fewer denials than messages: the permissions changed midway.
                 firing.end("failed" if denied == sent[subject] else "unknown", error)
-                self.awaited.pop(f"{self.inbox}{firing.id}", None)
+                self.awaited.pop(self._address(firing), None)
             elif not message.on_reply and stray:
                 firing.end(
                     "unknown", f"the server denied {min(stray)!r}, which may be this message"

@@ -73,6 +73,11 @@ def check_headers(headers: object) -> None:
         check_header_value(f"'headers': {name!r}", value)
 
 
+def no_responders(headers: dict[str, str], body: bytes) -> bool:
+    """Whether a reply is the server's own word that nobody is subscribed."""
+    return headers.get("status") == "503" and not body
+
+
 def headers_for(firing: Firing, installation: str, more: Mapping[str, str]) -> dict[str, str]:
     """The message id depends on the occurrence, not on its record, so it survives a restore."""
     claim = firing.claim

@@ -5,7 +5,7 @@ import json
 from handlers import Context, Firing, Handler
 from handlers.bridge import Bridge
 from handlers.errand import Errand
-from handlers.message import Message, check_headers, check_subject, headers_for
+from handlers.message import Message, check_headers, check_subject, headers_for, no_responders
 from handlers.payload import Number, Payload, body_text, refuse_unknown, text_at
 from handlers.report import LIMIT
 from handlers.signing import Signer
@@ -89,7 +89,7 @@ def _acknowledged(firing: Firing, headers: dict[str, str], body: bytes) -> None:
 
 
 def _refusal(headers: dict[str, str], body: bytes) -> str | None:
-    if headers.get("status") == "503" and not body:
+    if no_responders(headers, body):
         return "no responders: nobody is subscribed to the subject"
     for name in ("nats-service-error", "x-error"):
         if name in headers:

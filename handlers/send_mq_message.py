@@ -5,7 +5,7 @@ import json
 from handlers import Context, Failed, Firing, Handler
 from handlers.bridge import Bridge
 from handlers.errand import Errand
-from handlers.message import Message, check_header_value, check_subject, headers_for
+from handlers.message import Message, check_header_value, check_subject, headers_for, no_responders
 from handlers.payload import Payload, body_text, refuse_unknown, text_at
 from sql import BadInput
 from sql.session import Rejected, Session
@@ -84,7 +84,7 @@ def _send(session: Session, batch: dict[Firing, Letter]) -> None:
 
 
 def _stored(firing: Firing, headers: dict[str, str], body: bytes) -> None:
-    if headers.get("status") == "503" and not body:
+    if no_responders(headers, body):
         firing.end("failed", "no such queue: no JetStream stream holds the subject")
         return
     try:
