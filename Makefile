@@ -23,7 +23,7 @@ test: $(VENV)/.extra-test | needs-all
 	$(BIN)/pytest -n 4 $(ARGS)
 
 single: $(VENV)/.extra-single
-	$(BIN)/python -m cli.single dist/scheduler.pyz
+	$(BIN)/python -m interfaces.host.single dist/scheduler.pyz
 
 bench: $(VENV)/.extra-test $(VENV)/.extra-bench | needs-all
 	$(BIN)/python -m tests.bench $(ARGS)

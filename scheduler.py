@@ -12,186 +12,69 @@ import signal
 import socket
 import sys
 import threading
-import zoneinfo
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import datetime, timedelta
 from functools import lru_cache
 from itertools import count
-from math import ceil, inf
+from math import floor, inf
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import psycopg
 from croniter import CroniterBadDateError, croniter
 
-from handlers import THREAD_PREFIX, Claim, Context, Firing, Handler, Lease, registry, spawn, text_of
-from handlers.report import Outage, Outcome, clean, log, log_outcomes, start_logging
-from sql import BadInput, Unusable, conninfo
+from handlers import THREAD_PREFIX, Claim, Context, Firing, Handler, Lease, registry, spawn
+from handlers.framework.log import Outage, Outcome, log, log_outcomes, start_logging
+from jobs.durations import parse_duration
+from jobs.errors import BadInput
+from jobs.schedule import Cron, Every, Once, Pattern, read_schedule, refuse
+from jobs.text import storable, text_of
+from jobs.zones import clock_change, parse_zone, passes, wall_time
+from sql import Unusable, conninfo
 from sql.ledger import Ledger
 
 VERSION = "0.1.0"
 
-# Schedules. Instants are whole seconds since the epoch, so no comparison depends on a zone.
+# Next occurrences. Instants are whole seconds since the epoch.
 
-_UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_DURATION = re.compile(
-    r"(\d{1,12}(?:\.\d+)?) *(ms|w(?:eeks?)?|d(?:ays?)?|h(?:ours?)?"
-    r"|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) *",
-    re.ASCII,
-)
-# fromisoformat() alone takes typos, and the year 9999 overflows in some zones.
-_INSTANT = re.compile(
-    r"(?!9999)\d{4}-\d\d-\d\d([t ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(z|[-+](0\d|1[0-4])(:?[0-5]\d)?)?)?"
-)
-_MACROS = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
 _EPOCH = datetime(1970, 1, 1)
-
-
-def parse_duration(field: str, text: str) -> float:
-    """Seconds in text such as 90s, 1h30m or 30 days."""
-    lower = text.strip().lower()
-    if not lower or len(lower) > 100 or _DURATION.sub("", lower):
-        raise BadInput(f"{field}: {text[:40]!r} is no duration; write it like 90s, 1h30m or 7d")
-    parts = _DURATION.findall(lower)
-    seconds = sum(float(n) * _UNITS.get(unit, _UNITS[unit[0]]) for n, unit in parts)
-    if seconds > 36525 * 86400:
-        raise BadInput(f"{field}: longer than 100 years")
-    return round(seconds, 6)
-
-
-def parse_zone(name: str) -> tzinfo:
-    try:
-        return UTC if name == "UTC" else zoneinfo.ZoneInfo(name)
-    except (LookupError, ValueError, OSError):
-        raise BadInput(
-            f"timezone: unknown zone {name[:60]!r}; use an IANA name such as Europe/Berlin"
-        ) from None
-
-
-class Field(NamedTuple):
-    label: str
-    low: int
-    high: int
-    unit: str = ""
-    names: str = ""
-
-    def value(self, word: str) -> int:
-        if word.isdigit():
-            top = 7 if self.label == "weekday" else self.high  # 7 is Sunday too
-            if not self.low <= int(word) <= top:
-                self.refuse(f"{word[:20]} is out of range; use {self.low}-{top}")
-            return int(word)
-        for number, name in enumerate(self.names.split(), self.low):
-            if word in (name, name[:3]):
-                return number
-        if re.fullmatch(r"[rh](\(.*)?|.*~.*", word):
-            self.refuse("is random, and random forms are not supported; pick a value")
-        self.refuse(f"{word[:20]!r} is not understood; use numbers, names, *, lists, ranges, steps")
-
-    def expand(self, items: list[str]) -> str:
-        """The values that `items` stand for, spelled out: croniter misreads some short forms."""
-        size, values = self.high - self.low + 1, set()
-        for item in items:
-            span, slash, step = item.partition("/")
-            if slash and not (step.isdigit() and int(step)):
-                self.refuse(f"step {step[:20]!r} must be a number, 1 or more")
-            if slash and int(step) > size:
-                remedy = f"@every {step[:20]}{self.unit}" if self.unit else "a list"
-                self.refuse(f"step {step[:20]} is larger than the field; use {remedy}")
-            start, dash, end = span.partition("-")
-            first = self.low if span == "*" else self.value(start)
-            last = (
-                self.value(end)
-                if dash
-                else max(self.high, first)
-                if slash or span == "*"
-                else first
-            )
-            if slash and not dash and self.label == "weekday":
-                last = 7
-            stop = last + 1 + (size if last < first else 0)  # a range may wrap
-            values |= {(v - self.low) % size + self.low for v in range(first, stop, int(step or 1))}
-        return "*" if len(values) == size else ",".join(map(str, sorted(values)))
-
-    def refuse(self, problem: str) -> NoReturn:
-        raise BadInput(f"schedule: {self.label} {problem}")
-
-
-_SECOND, _MINUTE = Field("second", 0, 59, "s"), Field("minute", 0, 59, "m")
-_HOUR, _DAY = Field("hour", 0, 23, "h"), Field("day of month", 1, 31, "d")
-_MONTH = Field(
-    *("month", 1, 12, ""),
-    "january february march april may june july august september october november december",
-)
-_WEEKDAY = Field("weekday", 0, 6, "", "sunday monday tuesday wednesday thursday friday saturday")
+_SECOND = timedelta(seconds=1)
+_MOST_GAPS = 100  # ends the search of a schedule that only ever falls into clock changes
+_MOST_DAYS = 20_000  # and that of a pattern whose further condition never holds
 
 
 class Schedule:
-    """A parsed schedule in its zone. Not for use by two threads at once."""
+    """A schedule in its zone. Not for use by two threads at once."""
 
     def __init__(self, text: str, timezone: str = "UTC") -> None:
-        if len(text) > 1000:
-            raise BadInput("schedule: longer than 1,000 characters")
-        if odd := re.search(r"[^\t-\r -~]", text):
-            raise BadInput(f"schedule: {odd[0]!a} is not plain ASCII; type the schedule afresh")
         self.zone = parse_zone(timezone)
-        self.every = 0
-        self.once: int | None = None
-        self.wall_clock = False
-        self.crons: list[croniter] = []
-        text = " ".join(text.lower().split())
-        word, _, rest = text.partition(" ")
-        if word == "@every" or re.fullmatch(r"\d+ seconds?", text):
-            seconds = parse_duration("schedule", rest if word == "@every" else text)
-            if seconds < 1 or seconds % 1:
-                raise BadInput("schedule: an interval must be whole seconds, 1 s at least")
-            self.every = int(seconds)
-        elif word == "@at":
-            self.once = self._parse_instant(rest)
-        elif word.startswith("@") and text not in _MACROS:
-            problem = "@reboot is not a time" if word == "@reboot" else f"{text[:40]!r} is no macro"
-            raise BadInput(f"schedule: {problem}; use {', '.join(_MACROS)}, @every or @at")
-        else:
-            self._parse_fields(_MACROS.get(text, text).split())
+        self.form = read_schedule(text, self.zone)
+        self._crons = {
+            pattern: croniter(pattern.fields, 0, day_or=False, second_at_beginning=True)
+            for pattern in (self.form.patterns if isinstance(self.form, Cron) else ())
+        }
 
     def after(self, instant: float) -> int | None:
         """The first occurrence later than `instant`, if there is one."""
-        instant = int(instant // 1)
-        if self.every:
-            return instant - instant % self.every + self.every
-        if self.once is not None:
-            return self.once if self.once > instant else None
-        local = datetime.fromtimestamp(instant, self.zone)
-        starts = [local.replace(tzinfo=None, fold=0)]
-        if self.wall_clock and (repeat := int(local.replace(fold=1).timestamp()) - instant):
-            # The clock is about to go back, and earlier wall times will come again.
-            change = self._change(instant, instant + repeat)
-            starts.append(self._wall(change) - timedelta(seconds=1))
-        elif local.fold and not self.wall_clock:  # nothing fires until the second pass is over
-            starts = [self._wall(self._change(self._passes(starts[0])[0], instant) - 1)]
-        found = [self._search(start, instant) for start in starts]
+        instant, form = floor(instant), self.form
+        if isinstance(form, Every):
+            return instant - instant % form.seconds + form.seconds
+        if isinstance(form, Once):
+            return form.instant if form.instant > instant else None
+        found = [self._search(form, start, instant) for start in self._starts(form, instant)]
         return min((at for at in found if at is not None), default=None)
 
     def first(self, instant: float) -> int:
         """As `after`, for a schedule that is being set: it must have an occurrence."""
         found = self.after(instant)
-        if found is None and self.once is not None:
-            raise BadInput("schedule: that instant is in the past; name one to come")
+        if found is None and isinstance(self.form, Once):
+            refuse("that instant is in the past", "name one to come")
         if found is None:
-            raise BadInput("schedule: it can never fire; check the day of month, month and weekday")
+            refuse("it can never fire", "check the day of month, month and weekday")
         return found
 
     def latest(self, due: int, now: float) -> tuple[int, int | None]:
@@ -203,106 +86,55 @@ class Schedule:
         while (following := self.after(due)) is not None and following <= now:
             middle = (following + bound) // 2
             probe = self.after(middle)
-            due, bound = (
-                (probe, bound) if probe is not None and probe <= now else (following, middle)
-            )
+            if probe is not None and probe <= now:
+                due = probe
+            else:
+                due, bound = following, middle
         return due, following
 
-    def _search(self, wall: datetime, instant: int) -> int | None:
-        """croniter sees only naive wall time: given a zone, it mishandles clock changes."""
-        for _ in range(100):  # bounds a schedule that only ever falls into gaps
-            matches = []
-            for cron in self.crons.copy():
-                try:
-                    matches.append(cron.get_next(float, (wall - _EPOCH).total_seconds()))
-                except CroniterBadDateError:  # it has searched 50 years, which takes long
-                    self.crons.remove(cron)
-            if not matches:
+    def _starts(self, cron: Cron, instant: int) -> list[datetime]:
+        """The wall times after which to search."""
+        zone, wall = self.zone, wall_time(instant, self.zone)
+        shown = passes(wall, zone)
+        if cron.follows_wall_clock and instant < shown.second:
+            # The clock is about to go back, and earlier wall times will come again.
+            return [wall, wall_time(clock_change(instant, shown.second, zone), zone) - _SECOND]
+        if not cron.follows_wall_clock and instant > shown.first:
+            # Nothing fires until the second pass is over.
+            return [wall_time(clock_change(shown.first, instant, zone) - 1, zone)]
+        return [wall]
+
+    def _search(self, cron: Cron, start: datetime, instant: int) -> int | None:
+        """croniter sees only wall time: given a zone, it mishandles clock changes."""
+        for _ in range(_MOST_GAPS):
+            matches = [self._match(pattern, start) for pattern in list(self._crons)]
+            wall = min(filter(None, matches), default=None)
+            if wall is None:
                 break
-            wall = _EPOCH + timedelta(seconds=min(matches))
-            first, second = self._passes(wall)
-            if first > second:  # in a gap
-                first = self._change(second, first)
-                if self.wall_clock:
-                    wall = self._wall(first) - timedelta(seconds=1)
+            shown = passes(wall, self.zone)
+            first, start = shown.first, wall
+            if shown.in_gap:
+                first = clock_change(shown.second, shown.first, self.zone)
+                if cron.follows_wall_clock:
+                    start = wall_time(first, self.zone) - _SECOND
                     continue
             if first > instant:
                 return first
-            if self.wall_clock and second > instant:
-                return second
+            if cron.follows_wall_clock and shown.second > instant:
+                return shown.second
         return None
 
-    def _passes(self, wall: datetime) -> tuple[int, int]:
-        """When the clock shows `wall` first and last; in a gap, the two are reversed."""
-        local = wall.replace(tzinfo=self.zone)
-        return int(local.timestamp()), int(local.replace(fold=1).timestamp())
-
-    def _wall(self, instant: int) -> datetime:
-        return datetime.fromtimestamp(instant, self.zone).replace(tzinfo=None, fold=0)
-
-    def _change(self, before: int, after: int) -> int:
-        """The instant at which the clock changes, between two that lie on either side of it."""
-
-        def offset(instant: int) -> timedelta | None:
-            return datetime.fromtimestamp(instant, self.zone).utcoffset()
-
-        new = offset(after)
-        return before + bisect_left(range(before, after), True, key=lambda at: offset(at) == new)
-
-    def _parse_instant(self, text: str) -> int:
-        try:
-            if not _INSTANT.fullmatch(text):
-                raise ValueError
-            at = datetime.fromisoformat(text.upper())
-            if at.tzinfo:
-                return ceil(at.astimezone(self.zone).timestamp())
-            first, second = self._passes(at)
-        except (ValueError, OverflowError):
-            raise BadInput("schedule: write @at like @at 2030-03-01T03:00") from None
-        return self._change(second, first) if first > second else first + bool(at.microsecond)
-
-    def _parse_fields(self, fields: list[str]) -> None:
-        if len(fields) not in (5, 6):
-            raise BadInput(
-                f"schedule: {len(fields)} fields; write five (minute hour day month weekday), "
-                "or six with seconds first"
-            )
-        second, minute, hour, day, month, weekday = ["0", *fields][-6:]
-        if month == "?":
-            _MONTH.refuse("cannot be ?; six fields have seconds first and no year")
-        if day == "?" and re.search(r"(^|[,-])\d", weekday):
-            _WEEKDAY.refuse("is a number beside ?, and Quartz numbers days differently; use a name")
-        day, weekday = ("*" if field == "?" else field for field in (day, weekday))
-        self.wall_clock = "*" in (minute[0], hour[0])
-        time = " ".join(
-            field.expand(text.split(","))
-            for field, text in ((_SECOND, second), (_MINUTE, minute), (_HOUR, hour))
-        )
-        months = _MONTH.expand(month.split(","))
-
-        items = day.split(",")
-        plain = [item for item in items if item not in ("l", "$")]
-        days = [_DAY.expand(plain)] * bool(plain) + ["L"] * (plain != items)
-        plain, weekdays = [], []
-        for item in weekday.split(","):
-            if not (nth := re.fullmatch(r"(\w+)(?:#(.*)|l)", item)):
-                plain.append(item)
-            elif nth[2] not in (None, "1", "2", "3", "4", "5"):
-                _WEEKDAY.refuse("may have only #1 to #5")
-            else:
-                number = _WEEKDAY.value(nth[1]) % 7
-                weekdays.append(f"{number}#{nth[2]}" if nth[2] else f"L{number}")
-        weekdays = [*dict.fromkeys(weekdays)] + [_WEEKDAY.expand(plain)] * bool(plain)
-
-        # Debian's rule: both must match if either starts with *, and otherwise one is enough.
-        if "*" in (day[0], weekday[0]):
-            dates = [(d, w) for d in days for w in weekdays]
-        else:
-            dates = [(d, "*") for d in days] + [("*", w) for w in weekdays]
-        self.crons = [
-            croniter(f"{time} {d} {months} {w}", 0, day_or=False, second_at_beginning=True)
-            for d, w in dates
-        ]
+    def _match(self, pattern: Pattern, wall: datetime) -> datetime | None:
+        """The pattern's first wall time after `wall`."""
+        with suppress(CroniterBadDateError):
+            for _ in range(_MOST_DAYS):
+                found = self._crons[pattern].get_next(float, (wall - _EPOCH).total_seconds())
+                wall = _EPOCH + timedelta(seconds=found)
+                if not pattern.only_on or pattern.only_on(wall.date()):
+                    return wall
+                wall = wall.replace(hour=23, minute=59, second=59)
+        del self._crons[pattern]  # 50 years were searched, which takes too long to do again
+        return None
 
 
 parse_schedule = lru_cache(maxsize=1024)(Schedule)
@@ -315,16 +147,20 @@ def plan(group: list[Any], now: float) -> dict[str, Any]:
         return {"jobs": jobs, "request": request}
     try:
         schedule = parse_schedule(text, timezone)
-        if pending and schedule.once is not None and schedule.once <= at:
+        if pending and isinstance(schedule.form, Once) and schedule.form.instant <= at:
             # It has no later occurrence to make up for this one, so the loss gets a record.
-            lost = last_claimed is None or last_claimed < schedule.once
-            return {"jobs": jobs, "occurrence": schedule.once if lost else None, "lapsed": True}
+            lost = last_claimed is None or last_claimed < schedule.form.instant
+            return {
+                "jobs": jobs,
+                "occurrence": schedule.form.instant if lost else None,
+                "lapsed": True,
+            }
         if pending:
             return {"jobs": jobs, "next_at": schedule.first(at)}
         occurrence, following = schedule.latest(at, now)
     except Exception as error:  # whatever a row holds, the other jobs go on
         reason = str(error) if isinstance(error, BadInput) else f"schedule: {error!r}"
-        return {"jobs": jobs, "occurrence": now, "invalid": clean(reason)}
+        return {"jobs": jobs, "occurrence": now, "invalid": storable(reason)}
     due_since = at if occurrence != at else None
     return {"jobs": jobs, "occurrence": occurrence, "due_since": due_since, "next_at": following}
 
@@ -683,8 +519,8 @@ class Loop:
                 [int((f.began + offset) * 1e6) if f.began else None for f in firings],
                 [int((f.ended + offset) * 1e6) for f in firings],
                 [f.status for f in firings],
-                [f.error and clean(f.error) for f in firings],
-                [f.detail and clean(f.detail) for f in firings],
+                [f.error and storable(f.error) for f in firings],
+                [f.detail and storable(f.detail) for f in firings],
             )
         return steps
 
@@ -868,7 +704,7 @@ class Daemon:
             firing.cancel("timeout")
         note = {}
         if firing.progress and now - firing.since > 0.2:
-            note["detail"] = clean(text_of(firing.progress))
+            note["detail"] = storable(text_of(firing.progress))
         if firing.cancelled and monotonic() - firing.cancelled_at >= handler.confirms_within:
             note["error"] = _UNCONFIRMED.format(firing.cancelled)
         if note != firing.note and not firing.status:

@@ -8,11 +8,11 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from cli.local import find
-from sql import BadInput
+from interfaces.host.local import find
+from jobs.errors import BadInput
 
 EXAMPLES = Path(__file__).parent
-SCHEDULER = [sys.executable, "-m", "cli"]
+SCHEDULER = [sys.executable, "-m", "interfaces"]
 JOBS = [
     "ores.mq.metrics_scrape",
     "orders.reconcile",

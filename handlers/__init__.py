@@ -8,8 +8,9 @@ from math import inf
 from time import monotonic
 from typing import TypeVar, cast
 
-from handlers.payload import Payload, loads
-from sql import BadInput
+from jobs.errors import BadInput
+from jobs.payload import Payload, loads
+from jobs.text import exception_text, text_of
 
 T = TypeVar("T")
 
@@ -143,11 +144,11 @@ class Firing:
         if isinstance(error, Failed | Unknown):
             texts = [None if arg is None else text_of(arg) for arg in error.args[:2]]
             status = "failed" if isinstance(error, Failed) else "unknown"
-            self.end(status, *texts or [describe(error)])
+            self.end(status, *texts or [exception_text(error)])
         elif isinstance(error, BadInput):
             self.end("failed", f"bad payload: {text_of(error)}")
         else:
-            self.end("failed", describe(error))
+            self.end("failed", exception_text(error))
 
     def withdraw(self, status: str, error: str, *, hand_back: bool = False) -> bool:
         """End it only if its action has not begun; then it never will."""
@@ -171,17 +172,6 @@ class Firing:
     def _report(self, error: str | None, detail: str | None) -> None:
         self.error, self.detail, self.ended, self.alarm = error, detail, monotonic(), inf
         self.claim.report(self)
-
-
-def text_of(value: object) -> str:
-    try:
-        return str(value)
-    except Exception:  # what a user's handler hands us may not even print
-        return f"<{type(value).__name__}>"
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")
 
 
 @dataclass

@@ -9,9 +9,9 @@ from psycopg import pq
 from psycopg.pq.abc import PGresult
 
 from handlers import Context, Failed, Firing, Handler, Unknown
-from handlers.connections import Connections, Use
-from handlers.payload import Payload, body_text, loads, refuse_unknown, text_at
-from sql import BadInput
+from handlers.transport.connections import Connections, Use
+from jobs.errors import BadInput
+from jobs.payload import Payload, body_text, loads, refuse_unknown, text_at
 from sql.session import Rejected, Session, Waiting, briefly
 
 ACTION = "execute_sql"

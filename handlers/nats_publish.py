@@ -3,13 +3,19 @@
 import json
 
 from handlers import Context, Firing, Handler
-from handlers.bridge import Bridge
-from handlers.errand import Errand
-from handlers.message import Message, check_headers, check_subject, headers_for, no_responders
-from handlers.payload import Number, Payload, body_text, refuse_unknown, text_at
-from handlers.report import LIMIT
-from handlers.signing import Signer
-from sql import BadInput
+from handlers.transport.batch_writer import Errand
+from handlers.transport.bridge import Bridge
+from handlers.transport.message import (
+    Message,
+    check_headers,
+    check_subject,
+    headers_for,
+    no_responders,
+)
+from handlers.transport.signing import Signer
+from jobs.errors import BadInput
+from jobs.payload import Number, Payload, body_text, refuse_unknown, text_at
+from jobs.text import RECORD_BYTES
 from sql.session import Session, briefly
 
 ACTION = "nats_publish"
@@ -79,7 +85,7 @@ class NatsPublish(Handler):
 
 
 def _acknowledged(firing: Firing, headers: dict[str, str], body: bytes) -> None:
-    text = body[: LIMIT + 4].decode(errors="replace") or None
+    text = body[: RECORD_BYTES + 4].decode(errors="replace") or None
     try:
         reason = _refusal(headers, body)
     except RecursionError:

@@ -11,9 +11,10 @@ from contextlib import suppress
 from types import ModuleType
 
 import handlers
-from handlers import Firing, Handler, describe, text_of
-from handlers.payload import Payload, did_you_mean
-from sql import BadInput
+from handlers import Firing, Handler
+from jobs.errors import BadInput
+from jobs.payload import Payload, did_you_mean
+from jobs.text import exception_text, text_of
 
 
 class Plain(Handler):
@@ -27,7 +28,9 @@ class Plain(Handler):
             if hasattr(self.module, "check"):
                 self.module.check(payload)
         except Exception as error:
-            raise BadInput(error if isinstance(error, ValueError) else describe(error)) from error
+            raise BadInput(
+                text_of(error) if isinstance(error, ValueError) else exception_text(error)
+            ) from error
 
     def run(self, firing: Firing) -> str | None:
         self.check(firing.payload)
@@ -105,5 +108,5 @@ def _import(name: str) -> ModuleType:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise BadInput(f"SCHEDULER_HANDLERS: cannot load {name}: {describe(error)}") from None
+        raise BadInput(f"SCHEDULER_HANDLERS: cannot load {name}: {exception_text(error)}") from None
     return module

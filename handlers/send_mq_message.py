@@ -3,11 +3,17 @@
 import json
 
 from handlers import Context, Failed, Firing, Handler
-from handlers.bridge import Bridge
-from handlers.errand import Errand
-from handlers.message import Message, check_header_value, check_subject, headers_for, no_responders
-from handlers.payload import Payload, body_text, refuse_unknown, text_at
-from sql import BadInput
+from handlers.transport.batch_writer import Errand
+from handlers.transport.bridge import Bridge
+from handlers.transport.message import (
+    Message,
+    check_header_value,
+    check_subject,
+    headers_for,
+    no_responders,
+)
+from jobs.errors import BadInput
+from jobs.payload import Payload, body_text, refuse_unknown, text_at
 from sql.session import Rejected, Session
 
 ACTION = "send_mq_message"

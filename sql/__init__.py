@@ -7,12 +7,10 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-
-class BadInput(ValueError):
-    """A user's mistake. Its message names the field and the remedy."""
+from jobs.errors import BadInput, Explained
 
 
-class Unusable(Exception):
+class Unusable(Explained):
     """The database answers but cannot be worked with, and waiting will not change that."""
 
 

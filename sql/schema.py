@@ -7,6 +7,7 @@ import psycopg
 from sql import QUERIES, Unusable, read_folder
 
 MIGRATIONS = list(read_folder("migrations").values())
+API = "\n".join(read_folder("api").values())
 VERSION = len(MIGRATIONS)
 
 
@@ -31,9 +32,12 @@ def installed(conn: psycopg.Connection[Any]) -> int:
 
 
 def _steps(version: int) -> str:
-    return "".join(
-        f"{text}\n{QUERIES['note_migration'].format(version=number)}\n\n"
-        for number, text in enumerate(MIGRATIONS[version:], version + 1)
+    return (
+        "".join(
+            f"{text}\n{QUERIES['note_migration'].format(version=number)}\n\n"
+            for number, text in enumerate(MIGRATIONS[version:], version + 1)
+        )
+        + API
     )
 
 

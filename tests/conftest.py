@@ -2,8 +2,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.database import Database
-from tests.servers import Daemon, Nats, Postgres, wait_for
+from tests.support.database import Database
+from tests.support.servers import Daemon, Nats, Postgres, wait_for
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,5 @@
 -- What the scheduler stores. Tables with singular names are private: users read the views of
--- 002_views.sql and write through the functions of 003_functions.sql.
+-- ../api/ and write through its functions.
 
 CREATE SCHEMA IF NOT EXISTS scheduler;
 
@@ -132,43 +132,6 @@ CREATE TABLE scheduler.trouble (
     last_success_at timestamptz
 );
 
-CREATE FUNCTION scheduler.track_trouble() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    WITH touched AS (
-        SELECT w.job_name, max(w.ended_at) FILTER (WHERE w.status = 'succeeded') AS success_at
-        FROM written w
-        -- A record with no daemon is written in a user's transaction, which must lock nothing here.
-        WHERE w.daemon IS NOT NULL
-          AND (w.status <> 'succeeded'
-               OR (SELECT true FROM scheduler.trouble t WHERE t.job_name = w.job_name))
-        GROUP BY w.job_name
-    ), latest AS MATERIALIZED (
-        SELECT touched.*, (
-            SELECT f.status = 'succeeded' FROM scheduler.finished f
-            WHERE f.job_name BETWEEN touched.job_name AND touched.job_name
-            ORDER BY f.job_name DESC, f.id DESC LIMIT 1) AS recovered
-        FROM touched
-    ), cleared AS (
-        DELETE FROM scheduler.trouble
-        WHERE job_name = ANY (ARRAY(SELECT job_name FROM latest WHERE recovered))
-    )
-    INSERT INTO scheduler.trouble AS t
-    SELECT l.job_name,
-           CASE WHEN (SELECT true FROM scheduler.trouble t WHERE t.job_name = l.job_name)
-                THEN l.success_at
-                ELSE (SELECT f.ended_at FROM scheduler.finished f
-                      WHERE f.job_name BETWEEN l.job_name AND l.job_name AND f.status = 'succeeded'
-                      ORDER BY f.job_name DESC, f.id DESC LIMIT 1) END
-    FROM latest l WHERE NOT l.recovered
-    ON CONFLICT (job_name) DO UPDATE SET last_success_at = excluded.last_success_at
-        WHERE excluded.last_success_at > coalesce(t.last_success_at, '-infinity');
-    RETURN NULL;
-END $$;
-CREATE TRIGGER track_inserts AFTER INSERT ON scheduler.finished
-    REFERENCING NEW TABLE AS written EXECUTE FUNCTION scheduler.track_trouble();
-CREATE TRIGGER track_updates AFTER UPDATE ON scheduler.finished
-    REFERENCING NEW TABLE AS written EXECUTE FUNCTION scheduler.track_trouble();
-
 CREATE TABLE scheduler.daemon (
     id         text COLLATE "C" PRIMARY KEY,
     host       text NOT NULL,
@@ -181,19 +144,6 @@ CREATE TABLE scheduler.daemon (
     -- Tells a daemon of this database from a row that came with a copy of another on this server.
     database   name NOT NULL DEFAULT current_database()
 ) WITH (vacuum_truncate = off);
-
--- However a daemon's row goes, no record is left running without it.
-CREATE FUNCTION scheduler.close_orphans() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    WITH orphan AS (DELETE FROM scheduler.running WHERE daemon = old.id RETURNING *)
-    INSERT INTO scheduler.finished
-    SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, action,
-           daemon, 'unknown', format('its daemon %s went silent', daemon), detail
-    FROM orphan;
-    RETURN NULL;
-END $$;
-CREATE TRIGGER close_orphans AFTER DELETE ON scheduler.daemon
-    FOR EACH ROW EXECUTE FUNCTION scheduler.close_orphans();
 
 CREATE TABLE scheduler.receiver_key (
     receiver text COLLATE "C" PRIMARY KEY,

@@ -3,7 +3,7 @@
 import argparse
 
 from tests.bench import bursts, punctuality, scale
-from tests.bench.rig import Rig, hardware
+from tests.bench.testbed import Testbed, hardware
 
 PARTS = {
     "peers": bursts.against_peers,
@@ -26,7 +26,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
-    with Rig(options.jobs, options.repeats) as rig:
+    with Testbed(options.jobs, options.repeats) as testbed:
         print(f"{hardware()}\n\n| Work | Result | Target |\n|---|---|---|")
         for part in options.parts or PARTS:
-            PARTS[part](rig)
+            PARTS[part](testbed)

@@ -8,34 +8,34 @@ import zoneinfo
 from datetime import datetime
 
 from tests.bench import noop, peers
-from tests.bench.rig import WORK, seconds, show
-from tests.proxy import Proxy
-from tests.servers import ROOT
+from tests.bench.testbed import WORK, seconds, show
+from tests.support.proxy import Proxy
+from tests.support.servers import ROOT
 
 
-def against_peers(rig):
-    cron = {mode: peers.pg_cron_rate(rig, mode) for mode in (False, True)}
+def against_peers(testbed):
+    cron = {mode: peers.pg_cron_rate(testbed, mode) for mode in (False, True)}
     show(
         "pg_cron, statements", f"{cron[False]:,.0f}/s; with background workers {cron[True]:,.0f}/s"
     )
-    inserting = peers.apscheduler_rate(rig, peers.insert)
-    publishing = peers.apscheduler_rate(rig, peers.publish)
+    inserting = peers.apscheduler_rate(testbed, peers.insert)
+    publishing = peers.apscheduler_rate(testbed, peers.publish)
     show("APScheduler", f"{inserting:,.0f} statements/s, {publishing:,.0f} notifications/s")
-    publishes, requests = peers.bare_nats_rates(rig)
-    show("Limit: pgbench, 32 clients", f"{peers.pgbench_rate(rig):,.0f}/s")
+    publishes, requests = peers.bare_nats_rates(testbed)
+    show("Limit: pgbench, 32 clients", f"{peers.pgbench_rate(testbed):,.0f}/s")
     show("Limit: bare nats-py", f"{publishes:,.0f} publishes/s, {requests:,.0f} requests/s")
 
-    rate, best = rig.baseline("statements")[0], max(cron.values())
+    rate, best = testbed.baseline("statements")[0], max(cron.values())
     show(
-        f"{rig.jobs:,} statements",
+        f"{testbed.jobs:,} statements",
         f"{rate:,.0f}/s: {rate / best:.1f} x pg_cron, {rate / inserting:.1f} x APScheduler",
         "15 x and 4 x",
         rate >= 15 * best and rate >= 4 * inserting,
     )
     for work, times in zip(list(WORK)[1:], (20, 20, 7, 7), strict=True):
-        rate = rig.baseline(work)[0]
+        rate = testbed.baseline(work)[0]
         figure = f"{rate:,.0f}/s: {rate / publishing:.1f} x APScheduler"
-        show(f"{rig.jobs:,} {work}", figure, f"{times} x", rate >= times * publishing)
+        show(f"{testbed.jobs:,} {work}", figure, f"{times} x", rate >= times * publishing)
 
 
 def all_different(instant, jobs):
@@ -50,11 +50,11 @@ def all_different(instant, jobs):
     return sorted(schedules)
 
 
-def variety(rig):
+def variety(testbed):
     """What is easy to leave slow. None has a target."""
 
     def row(what, kinds, **options):
-        rate, memory = rig.fresh_rate(kinds, **options)
+        rate, memory = testbed.fresh_rate(kinds, **options)
         show(what, f"{rate:,.0f}/s in {memory:.0f} MB")
 
     statement, notification = WORK["statements"], WORK["notifications"]
@@ -63,25 +63,25 @@ def variety(rig):
     for work in ("notifications", "queue messages"):
         action, payload = WORK[work]
         large = payload | {"body": random.Random(1).randbytes(50_000).hex()}
-        row(f"{rig.jobs // 10:,} {work} of 100 KB", [(action, large)], jobs=rig.jobs // 10)
+        row(f"{testbed.jobs // 10:,} {work} of 100 KB", [(action, large)], jobs=testbed.jobs // 10)
     row("Failing statements", [("execute_sql", {"statement": "SELECT 1/0"})], status="failed")
     own = {"SCHEDULER_HANDLERS": noop.__file__}
     row("A user's handler that does nothing", [(noop.ACTION, {})], env=own, effects=False)
-    with Proxy(rig.postgres.port, delay=0.001) as proxy:
+    with Proxy(testbed.postgres.port, delay=0.001) as proxy:
         for work, kind in (("Statements", statement), ("Notifications", notification)):
             row(f"{work}, two daemons", [kind], daemons=2)
             row(f"{work}, 2 ms to the database and back", [kind], url=lambda db: proxy.url(db.url))
 
 
-def single_file(rig):
+def single_file(testbed):
     with tempfile.TemporaryDirectory() as folder:
         file = f"{folder}/scheduler.pyz"
-        build = [sys.executable, "-m", "cli.single", file]
+        build = [sys.executable, "-m", "interfaces.host.single", file]
         subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
         command = [sys.executable, "-I", "-S", file]
         took = seconds(lambda: subprocess.check_output([*command, "next", "@daily"]))
         show("Single file: `next`", f"{took:.2f} s", "0.3 s", took < 0.3)
         for work, kind in WORK.items():
-            rate = rig.fresh_rate([kind], env={"command": [*command, "run"]})[0]
-            share = rate / rig.baseline(work)[0]
+            rate = testbed.fresh_rate([kind], env={"command": [*command, "run"]})[0]
+            share = rate / testbed.baseline(work)[0]
             show(f"Single file: {work}", f"{rate:,.0f}/s: {share:.0%}", "80%", share >= 0.8)

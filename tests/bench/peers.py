@@ -13,16 +13,16 @@ from statistics import median
 import nats
 import psycopg
 
-from tests.bench.rig import BODY, INSERT, sleep_until
 from tests.bench.sink import SUBJECT
-from tests.servers import wait_for
+from tests.bench.testbed import BODY, INSERT, sleep_until
+from tests.support.servers import wait_for
 
 
 @contextmanager
-def pg_cron(rig, background):
+def pg_cron(testbed, background):
     """A database with pg_cron in it. The server is restarted, as pg_cron requires."""
-    server, before = rig.postgres, rig.postgres.settings
-    with rig.database() as db:
+    server, before = testbed.postgres, testbed.postgres.settings
+    with testbed.database() as db:
         db.close()
         server.stop()
         server.settings = before | {
@@ -42,27 +42,27 @@ def pg_cron(rig, background):
         server.start()
 
 
-def pg_cron_rate(rig, background):
+def pg_cron_rate(testbed, background):
     """Its jobs fire at the top of a minute. Any that it drops are left out of its count."""
     rates = []
-    with pg_cron(rig, background) as db:
-        for _ in range(rig.repeats):
-            rig.reset(db)
-            due = int(time.time() + 3 + rig.jobs / 3000) // 60 * 60 + 60
+    with pg_cron(testbed, background) as db:
+        for _ in range(testbed.repeats):
+            testbed.reset(db)
+            due = int(time.time() + 3 + testbed.jobs / 3000) // 60 * 60 + 60
             schedule = f"{datetime.fromtimestamp(due, UTC):%M %H} * * *"
             put = "SELECT count(cron.schedule('job-' || n, %s, %s)) FROM generate_series(1, %s) n"
-            db.rows(put, schedule, INSERT, rig.jobs)
+            db.rows(put, schedule, INSERT, testbed.jobs)
             assert time.time() < due
             sleep_until(due + 1)
-            rates.append(_rate_when_quiet(rig, db, due))
+            rates.append(_rate_when_quiet(testbed, db, due))
     return median(rates)
 
 
-def _rate_when_quiet(rig, db, due):
+def _rate_when_quiet(testbed, db, due):
     count, last = 0, due
-    while count < rig.jobs and time.time() < last + 10:
+    while count < testbed.jobs and time.time() < last + 10:
         time.sleep(1)
-        count, last = rig.effects(db)
+        count, last = testbed.effects(db)
     return count / (last - due)
 
 
@@ -105,46 +105,46 @@ def _apscheduler(url, nats_url, action, jobs, pipe):
     time.sleep(3600)
 
 
-def apscheduler_rate(rig, action):
+def apscheduler_rate(testbed, action):
     rates = []
-    for _ in range(rig.repeats):
-        with rig.database() as db:
-            rig.reset(db)
+    for _ in range(testbed.repeats):
+        with testbed.database() as db:
+            testbed.reset(db)
             ours, theirs = multiprocessing.Pipe()
-            args = db.url, rig.nats.url, action, rig.jobs, theirs
+            args = db.url, testbed.nats.url, action, testbed.jobs, theirs
             process = multiprocessing.get_context("spawn").Process(target=_apscheduler, args=args)
             process.start()
             try:
                 assert ours.poll(600)
-                rates.append(_rate_when_quiet(rig, db, ours.recv()))
+                rates.append(_rate_when_quiet(testbed, db, ours.recv()))
             finally:
                 process.kill()
                 process.join()
     return median(rates)
 
 
-def pgbench_rate(rig):
-    script = rig.postgres.dir / "insert.sql"
+def pgbench_rate(testbed):
+    script = testbed.postgres.dir / "insert.sql"
     script.write_text(INSERT)
-    with rig.database() as db:
-        output = rig.postgres.run("pgbench", "-n", "-c32", "-j2", "-T3", "-f", script, db.url)
+    with testbed.database() as db:
+        output = testbed.postgres.run("pgbench", "-n", "-c32", "-j2", "-T3", "-f", script, db.url)
     return float(re.search(r"tps = ([\d.]+)", output)[1])
 
 
-def bare_nats_rates(rig):
+def bare_nats_rates(testbed):
     """Publishes, then requests, per second."""
 
     async def measure():
-        client, body = await nats.connect(rig.nats.url), json.dumps(BODY).encode()
-        rig.sink.reset()
+        client, body = await nats.connect(testbed.nats.url), json.dumps(BODY).encode()
+        testbed.sink.reset()
         began = time.time()
-        for _ in range(rig.jobs):
+        for _ in range(testbed.jobs):
             await client.publish(SUBJECT, body)
-        await asyncio.to_thread(wait_for, lambda: rig.sink.effects()[0] == rig.jobs)
-        publishes = rig.jobs / (rig.sink.effects()[1] - began)
+        await asyncio.to_thread(wait_for, lambda: testbed.sink.effects()[0] == testbed.jobs)
+        publishes = testbed.jobs / (testbed.sink.effects()[1] - began)
         began = time.time()
-        await asyncio.gather(*(client.request(SUBJECT, body, 30) for _ in range(rig.jobs)))
-        requests = rig.jobs / (time.time() - began)
+        await asyncio.gather(*(client.request(SUBJECT, body, 30) for _ in range(testbed.jobs)))
+        requests = testbed.jobs / (time.time() - began)
         await client.close()
         return publishes, requests
 

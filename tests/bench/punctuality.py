@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from statistics import median
 
 from tests.bench import peers
-from tests.bench.rig import INSERT, WORK, daily_at, peak_megabytes, put, show, sleep_until
+from tests.bench.testbed import INSERT, WORK, daily_at, peak_megabytes, put, show, sleep_until
 
 
 def _milliseconds_late(db):
@@ -18,19 +18,19 @@ def _p99(values):
     return sorted(values)[int(len(values) * 0.99)]
 
 
-def _each_second(rig):
-    with rig.database() as db, rig.daemon(db):
+def _each_second(testbed):
+    with testbed.database() as db, testbed.daemon(db):
         db.put_sql("job", INSERT, "1-59 * * * * *")
         time.sleep(180)
         return _milliseconds_late(db)
 
 
-def _after_quiet(rig):
+def _after_quiet(testbed):
     """Seven daemons, each with a database and an instant of its own."""
     with ExitStack() as stack:
-        dbs = [stack.enter_context(rig.database()) for _ in range(7)]
+        dbs = [stack.enter_context(testbed.database()) for _ in range(7)]
         for db in dbs:
-            stack.enter_context(rig.daemon(db))
+            stack.enter_context(testbed.daemon(db))
         first = int(time.time()) + 182
         instants = [at for at in range(first, first + 20, 2) if at % 60]
         for db, instant in zip(dbs, instants, strict=False):
@@ -41,14 +41,14 @@ def _after_quiet(rig):
         return late
 
 
-def lateness(rig):
+def lateness(testbed):
     """Meanwhile pg_cron fires at each :00, which our jobs avoid, in one mode and then the other."""
     ours, theirs = {}, []
     cases = {"each second": _each_second, "after 3 minutes of quiet": _after_quiet}
     for background, (when, measure) in enumerate(cases.items()):
-        with peers.pg_cron(rig, background) as cron:
+        with peers.pg_cron(testbed, background) as cron:
             cron.rows("SELECT cron.schedule('* * * * *', %s)", INSERT)
-            ours[when] = measure(rig)
+            ours[when] = measure(testbed)
             theirs.append(median(_milliseconds_late(cron)))
     figure = f"median {theirs[0]:.1f} ms late; with background workers {theirs[1]:.1f} ms"
     show("pg_cron, a lone statement each minute", figure)
@@ -61,8 +61,8 @@ def lateness(rig):
         )
 
 
-def notice(rig):
-    with rig.database() as db, rig.daemon(db):
+def notice(testbed):
+    with testbed.database() as db, testbed.daemon(db):
         added, fired = [], []
         for number in range(20):
             time.sleep(0.2)
@@ -74,15 +74,15 @@ def notice(rig):
             time.sleep(0.2)
             began = time.time()
             db.outcome(db.fire(name))
-            fired.append((rig.effects(db)[1] - began) * 1000)
+            fired.append((testbed.effects(db)[1] - began) * 1000)
     for what, took in (("added in SQL is planned", added), ("fired in SQL takes effect", fired)):
         figure = f"median {median(took):.1f} ms, worst {max(took):.1f} ms (of {len(took)})"
         show(f"A job {what}", figure, "50 ms", max(took) < 50)
 
 
-def sustained(rig):
+def sustained(testbed):
     """Nine notifications to one statement, each job every second, with a minute's retention."""
-    jobs, kinds = rig.jobs // 5, [WORK["notifications"]] * 9 + [WORK["statements"]]
+    jobs, kinds = testbed.jobs // 5, [WORK["notifications"]] * 9 + [WORK["statements"]]
     sample = """
         SELECT count(*) / 30 AS rate,
                date_part('epoch', percentile_disc(0.99) WITHIN GROUP (
@@ -92,7 +92,7 @@ def sustained(rig):
         FROM scheduler.firings
         WHERE status = 'succeeded'
           AND scheduled_for BETWEEN now() - interval '32 s' AND now() - interval '2 s'"""
-    with rig.database() as db, rig.daemon(db, SCHEDULER_RETENTION="1m") as daemon:
+    with testbed.database() as db, testbed.daemon(db, SCHEDULER_RETENTION="1m") as daemon:
         put(db, kinds, [("* * * * * *", "UTC")], jobs)
         began, minutes = int(time.time()), []
         for minute in range(1, 11):

@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.bench.rig import (
+from tests.bench.testbed import (
     INSERT,
     WORK,
     cpu_seconds,
@@ -13,8 +13,8 @@ from tests.bench.rig import (
     seconds,
     show,
 )
-from tests.command import scheduler
-from tests.database import NEVER
+from tests.support.command import scheduler
+from tests.support.database import NEVER
 
 
 def _grow(db, jobs, firings):
@@ -41,23 +41,25 @@ def _grow(db, jobs, firings):
     db.postgres.admin("CHECKPOINT")
 
 
-def large_tables(rig):
-    with rig.database() as db:
-        _grow(db, rig.jobs * 10, rig.jobs * 500)
-        _idle(rig, db)
-        _commands(rig, db)
-        _grow(db, rig.jobs * 100, rig.jobs * 500)
-        stored = f"with {rig.jobs * 100:,} jobs and {rig.jobs * 1000:,} firings stored"
+def large_tables(testbed):
+    with testbed.database() as db:
+        _grow(db, testbed.jobs * 10, testbed.jobs * 500)
+        _idle(testbed, db)
+        _commands(testbed, db)
+        _grow(db, testbed.jobs * 100, testbed.jobs * 500)
+        stored = f"with {testbed.jobs * 100:,} jobs and {testbed.jobs * 1000:,} firings stored"
         for work in WORK:
-            with rig.daemon(db) as daemon:
-                _compare(rig, work, stored, rig.rate(db, [WORK[work]]), peak_megabytes(daemon))
+            with testbed.daemon(db) as daemon:
+                _compare(
+                    testbed, work, stored, testbed.rate(db, [WORK[work]]), peak_megabytes(daemon)
+                )
     for work in ("statements", "notifications"):
-        result = rig.fresh_rate([WORK[work]], jobs=rig.jobs * 10)
-        _compare(rig, work, f"in a burst of {rig.jobs * 10:,}", *result)
+        result = testbed.fresh_rate([WORK[work]], jobs=testbed.jobs * 10)
+        _compare(testbed, work, f"in a burst of {testbed.jobs * 10:,}", *result)
 
 
-def _compare(rig, work, how, rate, memory):
-    plain_rate, plain_memory = rig.baseline(work)
+def _compare(testbed, work, how, rate, memory):
+    plain_rate, plain_memory = testbed.baseline(work)
     show(
         f"{work[0].upper()}{work[1:]} {how}",
         f"{rate:,.0f}/s: {rate / plain_rate:.0%}, in {memory:.0f} MB against {plain_memory:.0f}",
@@ -66,24 +68,24 @@ def _compare(rig, work, how, rate, memory):
     )
 
 
-def _idle(rig, db):
+def _idle(testbed, db):
     began = time.time()
-    with rig.daemon(db) as daemon:
+    with testbed.daemon(db) as daemon:
         start_up = time.time() - began
         time.sleep(2)
         before = cpu_seconds(daemon)
         time.sleep(30)
         cpu, memory = (cpu_seconds(daemon) - before) / 30, peak_megabytes(daemon)
     show(
-        f"Idle with {rig.jobs * 10:,} jobs",
+        f"Idle with {testbed.jobs * 10:,} jobs",
         f"{cpu:.2%} of a core, {memory:.0f} MB, start-up {start_up:.2f} s",
         "0.2%, 60 MB, 1 s",
         cpu <= 0.002 and memory <= 60 and start_up < 1,
     )
 
 
-def _commands(rig, db):
-    stored = f"with {rig.jobs * 10:,} jobs and {rig.jobs * 500:,} firings"
+def _commands(testbed, db):
+    stored = f"with {testbed.jobs * 10:,} jobs and {testbed.jobs * 500:,} firings"
 
     def timed(line, repeats=3, code=0):
         return seconds(lambda: scheduler(db, *line.split(), code=code), repeats)
@@ -94,11 +96,11 @@ def _commands(rig, db):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "jobs.toml")
         job = 'schedule = "{} {} 1 1 *"\naction = "execute_sql"\npayload.statement = "SELECT 1"\n'
-        jobs = (f"[jobs.new-{n}]\n{job.format(n % 60, n % 23)}" for n in range(rig.jobs))
+        jobs = (f"[jobs.new-{n}]\n{job.format(n % 60, n % 23)}" for n in range(testbed.jobs))
         file.write_text("".join(jobs))
         took, again = timed(f"apply {file}", 1), timed(f"apply {file}", 1)
-    show(f"`apply` of {rig.jobs:,} jobs", f"{took:.2f} s; again {again:.2f} s", "3 s", took < 3)
-    with rig.daemon(db):
+    show(f"`apply` of {testbed.jobs:,} jobs", f"{took:.2f} s; again {again:.2f} s", "3 s", took < 3)
+    with testbed.daemon(db):
         others = [
             *("next @daily", "init", "add x @daily execute_sql statement=VACUUM"),
             *("edit x --timeout 1h", "pause x", "resume x", "fire job-7 --wait", "cancel x"),
@@ -110,15 +112,15 @@ def _commands(rig, db):
         figure = f"at most {times[slowest]:.2f} s (`{slowest}`)"
         show(", ".join(f"`{name}`" for name in times), figure)
         show(f"`check` {stored}", f"{timed('check', code=1):.2f} s")
-        show(f"`export` of {rig.jobs * 11:,} jobs", f"{timed('export', 1):.2f} s")
+        show(f"`export` of {testbed.jobs * 11:,} jobs", f"{timed('export', 1):.2f} s")
 
 
-def full_queue(rig):
+def full_queue(testbed):
     """One consumer, with a commit after each read and after each ack or batch of acks."""
-    waiting = rig.jobs * 100
+    waiting = testbed.jobs * 100
     read = "SELECT array_agg(id) FROM scheduler_mq.read('bench', '1 minute', %s)"
     ack = "SELECT bool_and(scheduler_mq.ack('bench', id)) FROM unnest(%s::bigint[]) id"
-    with rig.database() as db:
+    with testbed.database() as db:
         send = (
             "SELECT count(scheduler_mq.send('bench', 't', n::text)) FROM generate_series(1, %s) n"
         )

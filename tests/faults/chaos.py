@@ -8,8 +8,8 @@ from tests.faults.harm import CLAIM, frozen, limit_connections, promote, termina
 
 
 class Chaos:
-    def __init__(self, rig, random):
-        self.rig, self.random = rig, random
+    def __init__(self, site, random):
+        self.site, self.random = site, random
         self.outages = []  # by the database's clock: when occurrences could be missed
         self.deck = []
 
@@ -19,7 +19,7 @@ class Chaos:
             self.deck = self.random.sample(FAULTS, len(FAULTS))
         fault = self.deck.pop()
         # The jobs are due on the second, so that is when most is at stake.
-        sleep((self.random.uniform(-0.02, 0.2) - self.rig.postgres.now()) % 1)
+        sleep((self.random.uniform(-0.02, 0.2) - self.site.postgres.now()) % 1)
         fault(self)
         return fault.__name__.replace("_", " ")
 
@@ -33,14 +33,14 @@ class Chaos:
         self._replace(stop)
 
     def freeze_daemon(self):
-        daemon = self.random.choice(self.rig.daemons)
+        daemon = self.random.choice(self.site.daemons)
         with self._outage(), frozen(daemon.process.pid):
-            self._last(self.rig.silence * 2)
+            self._last(self.site.silence * 2)
 
     def freeze_claim(self):
         """Its locks stay held, as they do when a daemon freezes inside a claim."""
         with self._outage(), self._claim():
-            self._last(self.rig.silence * 1.5)
+            self._last(self.site.silence * 1.5)
 
     def lose_claim(self):
         with self._outage(), self._claim() as trap:
@@ -49,11 +49,11 @@ class Chaos:
 
     def terminate_backends(self):
         with self._outage():
-            terminate_backends(self.rig.db)
+            terminate_backends(self.site.db)
 
     def cut_postgres(self):
         with self._outage():
-            self.rig.to_postgres.cut()
+            self.site.to_postgres.cut()
 
     def restart_postgres(self):
         with self._outage(), self._postgres_down(signal.SIGINT):
@@ -66,32 +66,32 @@ class Chaos:
     def standby_and_promotion(self):
         with self._outage():
             with self._postgres_down(signal.SIGINT):
-                (self.rig.postgres.data / "standby.signal").touch()
+                (self.site.postgres.data / "standby.signal").touch()
             self._last(1)
-            promote(self.rig.postgres)
+            promote(self.site.postgres)
 
     def exhaust_slots(self):
         with self._outage():
-            limit_connections(self.rig.db, self.random.randint(4, 8))
-            terminate_backends(self.rig.db)
+            limit_connections(self.site.db, self.random.randint(4, 8))
+            terminate_backends(self.site.db)
             self._last(2)
-            limit_connections(self.rig.db, -1)
+            limit_connections(self.site.db, -1)
 
     def step_clock(self):
         with self._outage():
-            self.rig.postgres.step(self.random.choice((-2, -1, 5, 60)))
+            self.site.postgres.step(self.random.choice((-2, -1, 5, 60)))
 
     def restart_nats(self):
-        self.rig.stop_nats()
+        self.site.stop_nats()
         self._last(1)
-        self.rig.start_nats()
+        self.site.start_nats()
 
     def cut_nats(self):
-        self.rig.to_nats.cut()
+        self.site.to_nats.cut()
 
     def freeze_nats(self):
         """Messages wait for a server that may only be slow, so this too delays occurrences."""
-        with self._outage(), frozen(self.rig.nats.process.pid):
+        with self._outage(), frozen(self.site.nats.process.pid):
             self._last(7)
 
     def _last(self, at_most):
@@ -99,32 +99,32 @@ class Chaos:
 
     def _replace(self, end):
         """The first daemon is spared, so that one process's memory is seen from start to end."""
-        daemons, index = self.rig.daemons, self.random.choice((1, 2))
+        daemons, index = self.site.daemons, self.random.choice((1, 2))
         # One that was only just started may not have its signal handlers yet.
         if "performs" in daemons[index].log:
             end(daemons[index])
         daemons[index].__exit__()
-        daemons[index] = self.rig.new_daemon()
+        daemons[index] = self.site.new_daemon()
 
     @contextmanager
     def _outage(self):
-        start = self.rig.postgres.now()
+        start = self.site.postgres.now()
         yield
-        self.outages.append(sorted((start, self.rig.postgres.now())))
+        self.outages.append(sorted((start, self.site.postgres.now())))
 
     @contextmanager
     def _claim(self):
-        trap = self.rig.to_postgres.trap(CLAIM, answer=self.random.random() < 0.5)
+        trap = self.site.to_postgres.trap(CLAIM, answer=self.random.random() < 0.5)
         assert trap.caught.wait(120), "nothing is being claimed"
         yield trap
         trap.release()
 
     @contextmanager
     def _postgres_down(self, how):
-        self.rig.db.close()
-        self.rig.postgres.stop(how)
+        self.site.db.close()
+        self.site.postgres.stop(how)
         yield
-        self.rig.postgres.start()
+        self.site.postgres.start()
 
 
 FAULTS = [f for name, f in vars(Chaos).items() if name[0] != "_" and name != "strike"]

@@ -2,10 +2,10 @@ from contextlib import closing
 
 import pytest
 
-from tests.database import Database
 from tests.faults.harm import ClockedPostgres
-from tests.proxy import Proxy
-from tests.servers import Postgres
+from tests.support.database import Database
+from tests.support.proxy import Proxy
+from tests.support.servers import Postgres
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from glob import glob
 from pathlib import Path
 
-from tests.servers import Postgres, wait_for
+from tests.support.servers import Postgres, wait_for
 
 # What a proxy sees of the round trip that writes a claim and commits it.
 CLAIM = b"EXECUTE claim("

@@ -13,8 +13,8 @@ from statistics import median
 
 from tests.faults.audit import KINDS, audit
 from tests.faults.chaos import Chaos
-from tests.faults.rig import Rig
-from tests.servers import wait_for
+from tests.faults.installation import Installation
+from tests.support.servers import wait_for
 
 # The first claims move no job on, so the same occurrence is claimed again.
 BROKEN_CLAIM = """
@@ -64,22 +64,22 @@ def usage(pid):
 
 
 class Soak:
-    def __init__(self, rig, options):
-        self.rig, self.options = rig, options
-        self.chaos = Chaos(rig, Random(options.seed))
+    def __init__(self, site, options):
+        self.site, self.options = site, options
+        self.chaos = Chaos(site, Random(options.seed))
         self.faults, self.samples, self.fired = Counter(), [], []
 
     def run(self):
         """Returns whether it reached its targets."""
-        rig, options = self.rig, self.options
-        self.first = ceil(rig.postgres.now()) + 1
+        site, options = self.site, self.options
+        self.first = ceil(site.postgres.now()) + 1
         began = told = time.monotonic()
         while (elapsed := time.monotonic() - began) < options.duration * 2 + 60:
             self._sample()
             faults = self.faults.total()
             if faults < min(options.faults, options.faults * elapsed / options.duration):
                 self.faults[self.chaos.strike()] += 1
-                self.fired.append(rig.db.fire("notification.0"))
+                self.fired.append(site.db.fire("notification.0"))
             elif elapsed >= options.duration and self._firings() >= options.firings:
                 return True
             time.sleep(0.3)
@@ -90,7 +90,7 @@ class Soak:
 
     def settle(self):
         """Let every job catch up and every record close. Whatever does not, the audit reports."""
-        db, self.last = self.rig.db, int(self.rig.postgres.now())
+        db, self.last = self.site.db, int(self.site.postgres.now())
         behind = "SELECT true FROM scheduler.job_status WHERE next_at <= to_timestamp(%s) LIMIT 1"
         busy = (
             "SELECT true FROM scheduler.overview WHERE running > 0"
@@ -101,7 +101,7 @@ class Soak:
         db.rows("SELECT scheduler.freeze()")
         with suppress(AssertionError):
             wait_for(lambda: not db.value(busy), 60)
-        for daemon in self.rig.daemons:
+        for daemon in self.site.daemons:
             wait_for(lambda daemon=daemon: db.has_daemon(daemon))
             assert daemon.stop() == 0, daemon.log[-5000:]
 
@@ -110,7 +110,7 @@ class Soak:
         # An occurrence is missed if it is still unclaimed when the next one comes, a second later.
         outages = [(a - 1.5, b + self.options.recovery) for a, b in self.chaos.outages]
         statuses, broken, unfired = {}, Counter(), set(self.fired)
-        for name, records, effects in self.rig.evidence():
+        for name, records, effects in self.site.evidence():
             statuses.setdefault(name.partition(".")[0], Counter()).update(r.status for r in records)
             unfired -= {record.id for record in records}
             for kind, text in audit(records, effects, outages, (self.first, self.last)):
@@ -127,19 +127,19 @@ class Soak:
         print("\nfaults:", ", ".join(f"{n} {name}" for name, n in sorted(self.faults.items())))
         self._print_usage()
         print(
-            f"\nseed {self.options.seed}, {len(self.rig.jobs):,} jobs: {total.total():,} firings,",
+            f"\nseed {self.options.seed}, {len(self.site.jobs):,} jobs: {total.total():,} firings,",
             f"{self.faults.total()} faults:",
             ", ".join(f"{broken[kind]} {kind}" for kind in KINDS),
         )
         return broken.total()
 
     def _firings(self):
-        return self.rig.db.value("SELECT count(*) FROM scheduler.firings")
+        return self.site.db.value("SELECT count(*) FROM scheduler.firings")
 
     def _sample(self):
-        for daemon in self.rig.daemons:
+        for daemon in self.site.daemons:
             assert daemon.process.poll() is None, daemon.log[-5000:]
-        self.samples.append([usage(daemon.process.pid) for daemon in self.rig.daemons])
+        self.samples.append([usage(daemon.process.pid) for daemon in self.site.daemons])
 
     def _print_usage(self):
         print("\nmedian/most in each fifth of the run; daemon 1 is one process throughout")
@@ -154,10 +154,10 @@ class Soak:
 
 def main(arguments=None):
     options = parse(arguments)
-    with Rig(options.silence, BROKEN_CLAIM if options.break_claim else "") as rig:
+    with Installation(options.silence, BROKEN_CLAIM if options.break_claim else "") as site:
         # Each job is due every second. The surplus makes up for the occurrences that outages cost.
-        rig.start(ceil(options.firings / options.duration * 1.3))
-        soak, began = Soak(rig, options), time.monotonic()
+        site.start(ceil(options.firings / options.duration * 1.3))
+        soak, began = Soak(site, options), time.monotonic()
         reached = soak.run()
         print(
             f"ran for {time.monotonic() - began:.0f} s" + ", short of its targets" * (not reached)

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from tests.database import Database
 from tests.faults.watch import SECONDLY, SHORT, counting, succeeds
-from tests.nats_client import NatsClient
-from tests.servers import wait_for
+from tests.support.database import Database
+from tests.support.nats_client import NatsClient
+from tests.support.servers import wait_for
 
 
 @pytest.fixture(params=["UTF8", "LATIN1", "SQL_ASCII"])

@@ -11,9 +11,9 @@ from tests.faults.watch import (
     succeeds,
     timed,
 )
-from tests.nats_client import NatsClient
-from tests.rig import AT_THE_GATE, gate
-from tests.servers import wait_for
+from tests.support.nats_client import NatsClient
+from tests.support.servers import wait_for
+from tests.support.staging import AT_THE_GATE, gate
 
 OTHERS = {
     "sql": ("execute_sql", {"statement": "SELECT 1"}),

@@ -7,7 +7,7 @@ import pytest
 
 from tests.faults.harm import PROBE
 from tests.faults.watch import SECONDLY, assert_true_records, counting, succeeds, timed
-from tests.servers import wait_for
+from tests.support.servers import wait_for
 
 MONTH = 30 * 86400
 

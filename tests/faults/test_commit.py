@@ -13,7 +13,7 @@ from tests.faults.watch import (
     statuses,
     succeeds,
 )
-from tests.servers import wait_for
+from tests.support.servers import wait_for
 
 
 def caught(trap):

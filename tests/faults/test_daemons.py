@@ -19,8 +19,8 @@ from tests.faults.watch import (
     succeeds,
     timed,
 )
-from tests.rig import AT_THE_GATE, gate
-from tests.servers import wait_for
+from tests.support.servers import wait_for
+from tests.support.staging import AT_THE_GATE, gate
 
 
 def test_three_daemons_share_the_work_and_double_nothing(db, start):

@@ -7,9 +7,9 @@ import pytest
 
 from tests.faults.harm import frozen
 from tests.faults.watch import SECONDLY, counting, settle, statuses, succeeds
-from tests.nats_client import NatsClient
-from tests.proxy import Proxy
-from tests.servers import Nats, wait_for
+from tests.support.nats_client import NatsClient
+from tests.support.proxy import Proxy
+from tests.support.servers import Nats, wait_for
 
 FORMS = {
     "note": ("nats_publish", {"subject": "t.note"}),

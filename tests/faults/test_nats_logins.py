@@ -11,7 +11,7 @@ import time
 import nkeys
 import pytest
 
-from tests.servers import Nats
+from tests.support.servers import Nats
 
 SECRET = "s3cr@t/:,x"
 ENCODED = "s3cr%40t%2F%3A%2Cx"

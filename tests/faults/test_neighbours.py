@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 from tests.faults.harm import frozen
 from tests.faults.watch import SECONDLY, SHORT, id_of, sessions, sleepers, succeeds
-from tests.rig import AT_THE_GATE, gate, soon, transaction
-from tests.servers import wait_for
+from tests.support.servers import wait_for
+from tests.support.staging import AT_THE_GATE, gate, soon, transaction
 
 
 def test_a_daemon_on_a_copy_leaves_the_originals_daemon_alone(db, start):

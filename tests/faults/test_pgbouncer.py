@@ -12,8 +12,8 @@ from tests.faults.watch import (
     statuses,
     succeeds,
 )
-from tests.rig import AT_THE_GATE, gate
-from tests.servers import Server, wait_for
+from tests.support.servers import Server, wait_for
+from tests.support.staging import AT_THE_GATE, gate
 
 
 class PgBouncer(Server):

@@ -6,7 +6,6 @@ from contextlib import closing
 
 import pytest
 
-from tests.database import Database
 from tests.faults.harm import PROBE, frozen, limit_connections, promote, terminate_backends
 from tests.faults.watch import (
     SECONDLY,
@@ -21,9 +20,10 @@ from tests.faults.watch import (
     succeeds,
     timed,
 )
-from tests.nats_client import NatsClient
-from tests.proxy import Proxy
-from tests.servers import Postgres, wait_for
+from tests.support.database import Database
+from tests.support.nats_client import NatsClient
+from tests.support.proxy import Proxy
+from tests.support.servers import Postgres, wait_for
 
 LETTER = {"queue": "q", "message_type": "t", "body": ""}
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.faults.audit import Record, attribute, audit
 from tests.faults.chaos import FAULTS
-from tests.servers import ROOT
+from tests.support.servers import ROOT
 
 
 def soak(options):

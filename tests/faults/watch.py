@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 from time import monotonic
 
-from tests.database import NEVER
-from tests.servers import wait_for
+from tests.support.database import NEVER
+from tests.support.servers import wait_for
 
 SECONDLY = "@every 1s"
 SHORT = 3  # seconds of silence, in place of 15

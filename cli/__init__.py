@@ -1,1 +1,0 @@
-"""People: the `scheduler` command."""

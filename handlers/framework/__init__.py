@@ -1,0 +1,1 @@
+"""What the daemon does for every handler: it keeps the promise, runs threads and logs."""

@@ -1,0 +1,1 @@
+"""How handlers reach their servers."""

@@ -1,0 +1,91 @@
+"""What a firing puts on the wire to NATS: subject, headers and body, checked before sending."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from handlers import Firing
+from jobs.errors import BadInput
+
+Reply = Callable[[Firing, dict[str, str], bytes], None]
+
+# The server closes the connection at a protocol line of 4,096 bytes.
+MAX_SUBJECT = 2048
+_FRAME = len("NATS/1.0\r\n\r\n")
+_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL = re.compile(r"[\0-\x08\n-\x1f\x7f]")
+_OUR_HEADERS = {
+    "scheduler-job",
+    "scheduler-firing-id",
+    "scheduler-scheduled-for",
+    "nats-msg-id",
+    "authorization",
+}
+
+
+@dataclass(slots=True)
+class Message:
+    firing: Firing
+    subject: str
+    headers: dict[str, str]
+    body: bytes
+    # Ends the firing, given the reply's headers (in lower case) and body. None: no reply is read.
+    on_reply: Reply | None = None
+    # What the server holds against its max_payload, which counts the headers too.
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        text = "".join(self.headers) + "".join(self.headers.values())
+        self.size = len(self.body) + len(text.encode()) + 4 * len(self.headers) + _FRAME
+
+    def add_header(self, name: str, value: str) -> None:
+        self.headers[name] = value
+        self.size += len(f"{name}: {value}\r\n".encode())
+
+
+@lru_cache(maxsize=1024)
+def check_subject(key: str, subject: str) -> None:
+    """The client and the server both accept subjects that reach nobody."""
+    if len(subject.encode()) > MAX_SUBJECT:
+        raise BadInput(f"{key!r}: a subject may have {MAX_SUBJECT} bytes at most")
+    if " " in subject or not subject.isprintable() or {"", "*", ">"} & set(subject.split(".")):
+        raise BadInput(
+            f"{key!r}: {subject!r} is no subject; "
+            "join words with single dots, without spaces or wildcards"
+        )
+
+
+def check_header_value(key: str, value: object) -> None:
+    """The client would trim it, or turn its line breaks into spaces."""
+    if not isinstance(value, str) or _CONTROL.search(value) or value != value.strip():
+        raise BadInput(f"{key} must be one line of text, with no space at either end")
+
+
+def check_headers(headers: object) -> None:
+    if not isinstance(headers, dict):
+        raise BadInput('\'headers\' must be an object, such as {"Trace-Id": "7"}')
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise BadInput(f"'headers': {name[:200]!r} is no header name; use letters, digits, -")
+        if name.lower() in _OUR_HEADERS:
+            raise BadInput(f"'headers' may not set {name}: the scheduler does")
+        check_header_value(f"'headers': {name!r}", value)
+
+
+def no_responders(headers: dict[str, str], body: bytes) -> bool:
+    """Whether a reply is the server's own word that nobody is subscribed."""
+    return headers.get("status") == "503" and not body
+
+
+def headers_for(firing: Firing, installation: str, more: Mapping[str, str]) -> dict[str, str]:
+    """The message id depends on the occurrence, not on its record, so it survives a restore."""
+    claim = firing.claim
+    manual = f"/manual-{firing.id}" if claim.manual else ""
+    return {
+        "Scheduler-Job": firing.job_name,
+        "Scheduler-Firing-Id": str(firing.id),
+        "Scheduler-Scheduled-For": claim.stamp,
+        "Nats-Msg-Id": f"{installation}/{firing.job_name}/{claim.stamp}{manual}",
+        **more,
+    }

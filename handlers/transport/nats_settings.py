@@ -1,0 +1,77 @@
+"""The NATS_* settings, as arguments for nats-py's connect()."""
+
+import importlib.util
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from jobs.errors import BadInput
+
+
+def servers(env: Mapping[str, str]) -> list[dict[str, Any]]:
+    """The arguments for each server of NATS_URL. No error quotes a URL: it may hold a password."""
+    urls = [url.strip() for url in env.get("NATS_URL", "").split(",") if url.strip()]
+    shared = _login(env) | _tls(env) if urls else {}
+    return [shared | _server(url) for url in urls]
+
+
+def _server(url: str) -> dict[str, Any]:
+    try:
+        parts = urlsplit(url if "://" in url else f"nats://{url}")
+        port = parts.port or 4222
+    except ValueError:
+        parts = urlsplit("")
+    if parts.scheme not in ("nats", "tls") or not parts.hostname or "@" in "".join(parts[2:]):
+        raise BadInput(
+            "NATS_URL: write nats://[USER:PASSWORD@]HOST[:PORT] or tls://..., with commas between "
+            "servers and special characters percent-encoded"
+        )
+    host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
+    login = _user(unquote(parts.username or ""), unquote(parts.password or ""))
+    return {"servers": f"{parts.scheme}://{host}:{port}", **login}
+
+
+def _user(user: str, password: str) -> dict[str, Any]:
+    """As in the nats tool, a user with no password is a token."""
+    if not user:
+        return {}
+    if password:
+        return {"user": user, "password": password, "token": None}
+    return {"user": None, "password": None, "token": user}
+
+
+def _login(env: Mapping[str, str]) -> dict[str, Any]:
+    if env.get("NATS_PASSWORD") and not env.get("NATS_USER"):
+        raise BadInput("NATS_PASSWORD: set NATS_USER too")
+    login = _user(env.get("NATS_USER", ""), env.get("NATS_PASSWORD", ""))
+    if path := env.get("NATS_CREDS"):
+        try:
+            creds = Path(path).read_bytes()
+        except OSError as error:
+            raise BadInput(f"NATS_CREDS: cannot read {path}: {error.strerror}") from None
+        # nats-py would look for a missing part for ever.
+        if b"BEGIN NATS USER JWT" not in creds or b"BEGIN USER NKEY SEED" not in creds:
+            raise BadInput(f"NATS_CREDS: {path} must hold both a user JWT and its seed")
+        if not importlib.util.find_spec("nkeys"):
+            raise BadInput("NATS_CREDS: needs the nkeys package; install the 'nkeys' extra")
+        login["user_credentials"] = path
+    return login
+
+
+def _tls(env: Mapping[str, str]) -> dict[str, Any]:
+    ca, cert, key = (env.get(f"NATS_{name}") or None for name in ("CA", "CERT", "KEY"))
+    if key and not cert:
+        raise BadInput("NATS_KEY: set NATS_CERT too")
+    if not ca and not cert:
+        return {}
+    setting = "NATS_CA"
+    try:
+        context = ssl.create_default_context(cafile=ca)
+        setting = "NATS_CERT and NATS_KEY"
+        if cert:
+            context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise BadInput(f"{setting}: name readable PEM files: {error}") from None
+    return {"tls": context}

@@ -1,0 +1,3 @@
+from interfaces.commands.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `scheduler` command: one file per group of subcommands, and what they share."""

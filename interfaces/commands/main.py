@@ -1,0 +1,124 @@
+"""The entry point: reads the command line, runs one command, and turns errors into exit codes."""
+
+import argparse
+import re
+import signal
+import sys
+from importlib import import_module
+from io import TextIOWrapper
+from typing import NoReturn
+
+import psycopg
+
+from interfaces.commands import output
+from interfaces.commands.command import Args, Commands, add_servers
+from jobs.errors import BadInput
+from jobs.payload import did_you_mean
+from scheduler import VERSION
+from sql import Unusable
+
+# Each has register(commands). The order is that of --help.
+GROUPS = ("run", "jobs", "watching", "history", "acting", "files", "pg_cron", "admin", "check")
+
+# SQLSTATEs with which our functions, or the server, refuse what the user typed.
+_REFUSALS = ("22", "42704", "55000")
+_OWNER_ONLY = ("init", "run", "grant", "receiver-key")
+# What argparse would quote: a password in a URL or a conninfo, and the KEY of --set=KEY.
+_SECRET = re.compile(r"(?<=://).*(?=@)|(?<=password)\s*=.*|(?<=explicit argument ).*", re.DOTALL)
+_HAS_PASSWORD = re.compile(r"\s*(\w+://.*:.*@|(\w+(://|\s*=).*)?password\s*=)", re.DOTALL)
+
+
+class Parser(argparse.ArgumentParser):
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        output.flush()  # of --help, whose reader may have left
+        super().exit(status, message)
+
+    def error(self, message: str) -> NoReturn:
+        if wrong := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
+            close = did_you_mean(wrong[1], re.findall(r"[\w-]+", wrong[2]))
+            message = message[: wrong.end(1) + 1] + close if close else message
+        output.say(f"{self.prog}: {_SECRET.sub('...', message)}", f"See `{self.prog} --help`.")
+        sys.exit(2)
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = Parser(
+        prog="scheduler",
+        description="Cron for PostgreSQL and NATS.",
+        epilog="`scheduler COMMAND --help` has its options and an example. "
+        "Exit codes: 0 done, 1 failed, 2 bad input.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"scheduler {VERSION}")
+    add_servers(parser)
+    commands: Commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", dest="command", required=True
+    )
+    for group in GROUPS:
+        import_module(f"interfaces.commands.{group}").register(commands)
+    args, extra = parser.parse_known_args(argv or ["--help"])
+    for word in extra:
+        _take_extra(args, word)
+    _refuse_misplaced_password(args)
+    return args
+
+
+def _take_extra(args: Args, word: str) -> None:
+    """Only an option's name is quoted: any other stray word may be a secret."""
+    if getattr(args, "set", False):
+        args.parser.error("too many arguments; --set reads the key from standard input")
+    if word.startswith("-"):
+        option = word.partition("=")[0] if word.startswith("--") else word[:2]
+        known = re.findall(r"--[\w-]+", args.parser.format_usage())
+        if option in known:
+            args.parser.error(f"put {option} after the command")
+        args.parser.error(f"unknown option {option}{did_you_mean(option, known)}")
+    if "words" not in args:
+        args.parser.error("too many arguments; quote what has spaces or *")
+    args.words = [*args.words, word]  # argparse ends a list of words at the first option
+
+
+def _refuse_misplaced_password(args: Args) -> None:
+    """Taken for a name or a file, a connection string would be quoted in the next message."""
+    given = {k: v for k, v in vars(args).items() if k.islower()}
+    if args.command in ("add", "edit"):  # a payload's values may hold one
+        given["words"] = [word.partition("=")[0] for word in args.words]
+    for key in given.keys() - {"source", "description"}:
+        for word in given[key] if isinstance(given[key], list) else [given[key]]:
+            if isinstance(word, str) and _HAS_PASSWORD.match(word):
+                args.parser.error("an argument is a connection string; put its option before it")
+
+
+def run(argv: list[str]) -> int:
+    try:
+        args = parse(argv)
+        code: int = args.run(args) or 0
+        output.flush()
+        return code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BadInput as error:
+        return _fail(2, str(error))
+    except UnicodeEncodeError:
+        return _fail(2, "an argument is not valid UTF-8")
+    except psycopg.errors.InsufficientPrivilege as error:
+        remedy = "the schema's owner gives access with `scheduler grant ROLE read|manage|queue`"
+        if args.command in _OWNER_ONLY:
+            remedy = "connect as the schema's owner"
+        return _fail(1, f"{error.diag.message_primary}; {remedy}")
+    except psycopg.Error as error:
+        refused = (error.sqlstate or "").startswith(_REFUSALS)
+        return _fail(2 if refused else 1, error.diag.message_primary or str(error))
+    except (Unusable, OSError) as error:
+        return _fail(1, str(error))
+
+
+def _fail(code: int, message: str) -> int:
+    output.say(*f"scheduler: {message}".split("\n"))
+    return code
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

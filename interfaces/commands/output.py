@@ -1,0 +1,194 @@
+"""The one printer. Data goes to stdout and messages to stderr; stored text is never obeyed."""
+
+import os
+import re
+import shutil
+import sys
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TextIO
+
+from jobs.payload import dumps
+from jobs.text import printable
+
+_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
+_GAP = "  "
+_ROOMY = 24  # a name or an error gets this much before a column that may be dropped gets any
+_NAMES = ("job", "queue")  # cut in the middle: long names tend to share their start
+_unread: set[TextIO] = set()
+
+
+class Styled(NamedTuple):
+    text: str
+    style: str = ""
+
+
+Text = str | Styled | list[Styled]
+
+
+def _parts(text: Text) -> list[Styled]:
+    parts = [Styled(text)] if isinstance(text, str) else text if isinstance(text, list) else [text]
+    return [Styled(printable(part.text), part.style) for part in parts]
+
+
+def is_terminal() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+
+
+@contextmanager
+def _writing(stream: TextIO) -> Iterator[None]:
+    """If the reader has left, the command still runs to its end, and so to its true exit code."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        _unread.add(stream)
+
+
+def verbatim(text: str) -> None:
+    with _writing(sys.stdout):
+        sys.stdout.write(text)
+
+
+def flush() -> bool:
+    """False once stdout is known to have no reader."""
+    with _writing(sys.stdout):
+        sys.stdout.flush()
+    return sys.stdout not in _unread
+
+
+def _write(parts: list[Styled], colour: bool) -> None:
+    painted = (
+        f"\033[{_STYLES[s]}m{text}\033[0m" if colour and s and text.strip() else text
+        for text, s in parts
+    )
+    verbatim("".join(painted).rstrip(" ") + "\n")
+
+
+def _colour() -> bool:
+    return is_terminal() and not os.environ.get("NO_COLOR")
+
+
+def line(*texts: Text) -> None:
+    """One line of data."""
+    _write([part for text in texts for part in _parts(text)], _colour())
+
+
+def labelled(label: str, text: Text) -> None:
+    """One value of a record. Its further lines are aligned with its first."""
+    for each in text.replace("\r\n", "\n").split("\n") if isinstance(text, str) else [text]:
+        line(Styled(f"{label:<13} ", "bold"), each.expandtabs() if isinstance(each, str) else each)
+        label = ""
+
+
+def say(*lines: str) -> None:
+    """A message for the person, which a pipe does not carry."""
+    flush()  # keeps the order where both go to one place
+    with _writing(sys.stderr):
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
+
+
+def progress(text: str) -> None:
+    """Overwrite the last progress, on a terminal only. Empty text clears it."""
+    if sys.stderr.isatty():
+        print(f"\r{text}\033[K", end="", file=sys.stderr, flush=True)
+
+
+def clear() -> None:
+    print("\033[H\033[J", end="")
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(
+        (unicodedata.east_asian_width(c) in "WF") + (not unicodedata.combining(c)) for c in text
+    )
+
+
+def _head(text: str, room: int) -> str:
+    head = text[:room]
+    while _width(head) > room:
+        head = head[:-1]
+    return head
+
+
+def _fit(parts: list[Styled], width: int, keep_end: bool) -> list[Styled]:
+    """Padded or cut to exactly `width` columns."""
+    whole = "".join(part.text for part in parts)
+    if (size := _width(whole)) <= width:
+        return [*parts, Styled(" " * (width - size))]
+    end = _head(whole[::-1], width // 2)[::-1] if keep_end else ""
+    kept, room = [], width - 1 - _width(end)
+    for text, style in parts:
+        head = _head(text, room)
+        kept.append(Styled(head, style))
+        room -= _width(head)
+        if head != text:
+            break
+    return [*kept, Styled(f"…{end}" + " " * room)]
+
+
+def table(
+    headings: Sequence[str],
+    rows: Iterable[Sequence[Text]],
+    drop: Sequence[str] = (),
+    cut: Sequence[str] = (),
+) -> None:
+    """Aligned columns. A pipe gets everything.
+
+    To fit a terminal, the columns in `drop` go, in that order; then those in `cut` are shortened.
+    """
+    head = [Styled(heading.upper(), "bold") for heading in headings]
+    cells = [dict(zip(headings, map(_parts, row), strict=True)) for row in (head, *rows)]
+    widths = {h: max(_width("".join(p.text for p in row[h])) for row in cells) for h in headings}
+    if is_terminal():
+        _squeeze(widths, drop, cut)
+    colour = _colour()
+    for row in cells:
+        fitted = [[*_fit(row[h], width, h in _NAMES), Styled(_GAP)] for h, width in widths.items()]
+        _write([part for cell in fitted for part in cell], colour)
+
+
+def _squeeze(widths: dict[str, int], drop: Sequence[str], cut: Sequence[str]) -> None:
+    columns = shutil.get_terminal_size().columns
+
+    def excess(free_text: int | None = None) -> int:
+        sizes = [min(w, free_text or w) if h in cut else w for h, w in widths.items()]
+        return sum(sizes) + len(_GAP) * (len(sizes) - 1) - columns
+
+    for heading in drop:
+        if excess(_ROOMY) > 0:
+            del widths[heading]
+    for headings, narrowest in ((cut, _ROOMY // 2), (widths, 2)):
+        shrinkable = [heading for heading in headings if heading in widths]
+        while shrinkable and excess() > 0:
+            widest = max(shrinkable, key=widths.__getitem__)
+            if widths[widest] <= narrowest:
+                break
+            widths[widest] -= 1
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def json(value: Any, depth: int = 1) -> None:
+    """Print JSON with one member to a line, down to `depth` levels."""
+    # JSON itself escapes only the controls below the space.
+    unsafe = "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+    text = re.sub(unsafe, lambda found: f"\\u{ord(found[0]):04x}", _indented(value, depth, "\n"))
+    flush()
+    with _writing(sys.stdout):
+        sys.stdout.buffer.write(f"{text}\n".encode(errors="backslashreplace"))
+
+
+def _indented(value: Any, depth: int, margin: str) -> str:
+    if not depth or not value or not isinstance(value, dict | list):
+        return dumps(value)
+    inner = margin + "  "
+    if isinstance(value, list):
+        return f"[{','.join(inner + _indented(v, depth - 1, inner) for v in value)}{margin}]"
+    members = (f"{inner}{dumps(k)}: {_indented(v, depth - 1, inner)}" for k, v in value.items())
+    return f"{{{','.join(members)}{margin}}}"

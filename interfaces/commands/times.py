@@ -1,0 +1,72 @@
+"""Instants and durations, as people read and type them."""
+
+import time
+from datetime import UTC, datetime, tzinfo
+
+from jobs.durations import DAY, HOUR, MINUTE, parse_duration
+from jobs.errors import BadInput
+from jobs.instants import read_instant
+from jobs.zones import parse_zone
+from scheduler import Schedule
+
+_UNITS = (("d", DAY), ("h", HOUR), ("m", MINUTE), ("s", 1))
+_EARLIEST, _LATEST = 0, datetime(9001, 1, 1, tzinfo=UTC).timestamp()
+
+
+def span(seconds: float) -> str:
+    """Roughly: 12ms, 4.5s, 4m, 2h."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.{int(seconds < 0.001)}f}ms"
+    if seconds < 10:
+        return f"{seconds:.2g}s"
+    unit, size = next((unit, size) for unit, size in _UNITS if seconds >= 1.95 * size)
+    return f"{seconds / size:.0f}{unit}"
+
+
+def relative(instant: str) -> str:
+    ahead = round(datetime.fromisoformat(instant).timestamp() - time.time())
+    return f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago" if ahead else "now"
+
+
+def stamp(instant: str, zone: str | None = None, *, brief: bool = False) -> str:
+    """An ISO 8601 instant in `zone`, or else in this machine's. `brief` leaves out today's date."""
+    try:
+        at = datetime.fromisoformat(instant).astimezone(parse_zone(zone) if zone else None)
+    except BadInput:  # a zone that the database has and this machine lacks
+        return stamp(instant, "UTC")
+    today = brief and at.date() == datetime.now(at.tzinfo).date()
+    return at.strftime("%H:%M:%S %Z" if today else "%Y-%m-%d %H:%M:%S %Z")
+
+
+def when(instant: str | None, zone: str | None = None, *, brief: bool = False) -> str:
+    return f"{stamp(instant, zone, brief=brief)} ({relative(instant)})" if instant else ""
+
+
+def occurrences(schedule: Schedule, after: float, most: int) -> list[str]:
+    """In ISO 8601, with the offset of the schedule's zone."""
+    found: list[str] = []
+    while len(found) < most and (at := schedule.after(after)) is not None:
+        found.append(datetime.fromtimestamp(after := at, schedule.zone).isoformat())
+    return found
+
+
+def parse_instant(field: str, text: str, zone: tzinfo | None = None) -> float:
+    """ISO 8601. Without an offset it is in `zone`, or else in this machine's."""
+    instant = read_instant(text, zone)
+    if instant is None or not _EARLIEST <= instant < _LATEST:
+        raise BadInput(
+            f"{text[:40]!r} is no instant from 1970 to 9000",
+            "write it like 2030-03-01T03:00 or 2030-03-01T03:00+01:00",
+            field=field,
+        )
+    return instant
+
+
+def parse_past(field: str, text: str) -> float:
+    """An instant, or a duration that counts back from now."""
+    if "-" in text:
+        return parse_instant(field, text)
+    try:
+        return time.time() - parse_duration(field, text.removesuffix("ago"))
+    except BadInput as error:
+        raise BadInput(f"{error}; or give an instant such as 2030-03-01T03:00") from None

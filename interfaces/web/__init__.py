@@ -1,0 +1,1 @@
+"""What `run --listen` serves over HTTP."""

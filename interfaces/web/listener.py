@@ -1,0 +1,80 @@
+"""--listen: a small HTTP server, on threads of its own so that no client can hold up the loop."""
+
+import re
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+from handlers import spawn
+from handlers.framework.log import log
+from jobs.errors import BadInput
+
+Pages = dict[str, Callable[[], tuple[int, str]]]
+
+MAX_CLIENTS = 32
+
+
+class Listener(ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, address: str) -> None:
+        """Binds at once, so that a bad address stops the start."""
+        parts = re.fullmatch(r"(?:([\w.-]+):|\[([^]]+)\]:)?(\d{1,5})", address, re.ASCII)
+        if not parts or not 0 < int(parts[3]) < 65536:
+            raise BadInput("listen: write PORT, HOST:PORT or [IPV6]:PORT, such as 0.0.0.0:9464")
+        self.address_family = socket.AF_INET6 if parts[2] else socket.AF_INET
+        self.pages: Pages = {}
+        self.clients: dict[socket.socket, None] = {}  # oldest first
+        try:
+            super().__init__((parts[1] or parts[2] or "127.0.0.1", int(parts[3])), _Request)
+        except OSError as error:
+            raise OSError(f"listen: cannot use {address}: {error.strerror}") from None
+
+    def start(self, pages: Pages) -> None:
+        self.pages = pages
+        spawn("listener", self.serve_forever, 3600)
+        log.info("serving %s on %s port %d", " and ".join(pages), *self.server_address[:2])
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """The oldest clients make way, so idle ones neither pile up nor lock a scraper out."""
+        self.clients[request] = None
+        for client in list(self.clients)[:-MAX_CLIENTS]:
+            with suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        self.clients.pop(request, None)
+        super().close_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.exception("listen: a request failed")
+
+
+class _Request(BaseHTTPRequestHandler):
+    server: Listener
+    timeout = 10
+
+    def handle(self) -> None:
+        with suppress(OSError):  # the client left
+            super().handle()
+
+    def do_GET(self) -> None:
+        page = self.server.pages.get(self.path.partition("?")[0])
+        status, text = page() if page else (404, f"try {' or '.join(self.server.pages)}\n")
+        body = text.encode()
+        self.send_response_only(status)
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Scrapes are no news."""

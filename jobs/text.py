@@ -1,0 +1,39 @@
+"""Making anyone's text fit for a record, a log line or a terminal."""
+
+import re
+
+RECORD_BYTES = 8192
+_CUT = " [cut]"
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+# Control characters, line separators, and the marks that reverse the direction of text.
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def storable(text: str) -> str:
+    """Text that PostgreSQL can store, in at most RECORD_BYTES."""
+    if len(text) <= RECORD_BYTES and text.isascii() and "\0" not in text:
+        return text
+    data = _UNSTORABLE.sub("\ufffd", text[: RECORD_BYTES + 1]).encode()
+    if len(data) <= RECORD_BYTES:
+        return data.decode()
+    return data[: RECORD_BYTES - len(_CUT)].decode(errors="ignore") + _CUT
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and does not obey."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(value: object) -> str:
+    return " ".join(str(value).split())
+
+
+def text_of(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:  # what a user's handler hands us may not even print
+        return f"<{type(value).__name__}>"
+
+
+def exception_text(error: BaseException) -> str:
+    return f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")

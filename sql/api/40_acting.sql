@@ -1,0 +1,81 @@
+-- Firing by hand, cancelling and freezing.
+
+-- fire() handed out their ids, so each withdrawn request still gets its record.
+CREATE OR REPLACE FUNCTION scheduler.withdraw_requests(j scheduler.job, reason text) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    withdrawn integer := 0;
+BEGIN
+    IF EXISTS (SELECT FROM scheduler.request WHERE job_name = j.name) THEN
+        WITH gone AS (DELETE FROM scheduler.request WHERE job_name = j.name RETURNING *)
+        INSERT INTO scheduler.finished (id, scheduled_for, ended_at, job_version, manual, job_name,
+                                        action, status, error)
+        SELECT id, requested_at, clock_timestamp(), j.version, true, j.name, j.action, 'failed',
+               reason || ' before it started'
+        FROM gone;
+        GET DIAGNOSTICS withdrawn = ROW_COUNT;
+    END IF;
+    RETURN withdrawn;
+END $$;
+
+-- Returns the id that the firing's record will have.
+CREATE OR REPLACE FUNCTION scheduler.fire(name text) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
+DECLARE
+    j CONSTANT scheduler.job := scheduler.existing_job(name, false);
+    firing bigint;
+BEGIN
+    -- Holds off remove_job(), which must see this request, and does not hold off a claim.
+    PERFORM FROM scheduler.job WHERE job.name = j.name FOR KEY SHARE;
+    IF NOT FOUND THEN
+        PERFORM scheduler.existing_job(name, false);
+    END IF;
+    INSERT INTO scheduler.request (job_name, action) VALUES (j.name, j.action)
+    RETURNING id INTO firing;
+    NOTIFY scheduler;
+    RETURN firing;
+END $$;
+
+-- Returns how many firings it asked to stop. Those of a removed job can still be cancelled.
+CREATE OR REPLACE FUNCTION scheduler.cancel(name text) RETURNS integer
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
+DECLARE
+    withdrawn integer := 0;
+    asked integer;
+BEGIN
+    IF EXISTS (SELECT FROM scheduler.job j WHERE j.name = cancel.name)
+       OR NOT EXISTS (SELECT FROM scheduler.running WHERE job_name = name) THEN
+        withdrawn := scheduler.withdraw_requests(scheduler.existing_job(name, false),
+                                                 'cancelled by operator ' || session_user);
+    END IF;
+    INSERT INTO scheduler.cancellation (firing_id, job_name)
+    SELECT id, job_name FROM scheduler.running WHERE job_name = name;
+    GET DIAGNOSTICS asked = ROW_COUNT;
+    NOTIFY scheduler;
+    RETURN withdrawn + asked;
+END $$;
+
+CREATE OR REPLACE FUNCTION scheduler.freeze() RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- Waits for the claims under way (see may_claim), so none commits after the freeze does.
+    LOCK scheduler.installation IN EXCLUSIVE MODE;
+    UPDATE scheduler.installation SET frozen_at = clock_timestamp(), frozen_by = session_user
+    WHERE frozen_at IS NULL;
+    NOTIFY scheduler;
+END $$;
+
+CREATE OR REPLACE FUNCTION scheduler.thaw() RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    thawed_at CONSTANT timestamptz := clock_timestamp();
+BEGIN
+    UPDATE scheduler.installation SET frozen_at = NULL, frozen_by = NULL WHERE frozen_at IS NOT NULL;
+    IF FOUND THEN
+        UPDATE scheduler.job SET planned_from = thawed_at, pending = true, next_at = NULL
+        WHERE next_at <= thawed_at OR pending;
+        NOTIFY scheduler;
+    END IF;
+END $$;

@@ -1,0 +1,72 @@
+-- What only daemons use, and the triggers that their writes set off.
+
+-- Whether scheduled occurrences may be claimed; if so, freeze() waits for this transaction.
+CREATE OR REPLACE FUNCTION scheduler.may_claim() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    LOCK scheduler.installation IN ROW SHARE MODE NOWAIT;
+    RETURN (SELECT frozen_at IS NULL FROM scheduler.installation);
+EXCEPTION WHEN lock_not_available THEN
+    RETURN false;
+END $$;
+
+-- A receiver's signing key, made on first need. For the owner alone.
+CREATE OR REPLACE FUNCTION scheduler.key_for(receiver_name text) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM scheduler.receiver_key WHERE receiver = receiver_name) THEN
+        -- gen_random_uuid() is the server's one strong source that needs no extension: 244 bits.
+        INSERT INTO scheduler.receiver_key
+        VALUES (receiver_name, replace(gen_random_uuid()::text || gen_random_uuid(), '-', ''))
+        ON CONFLICT DO NOTHING;
+    END IF;
+    RETURN (SELECT key FROM scheduler.receiver_key WHERE receiver = receiver_name);
+END $$;
+
+CREATE OR REPLACE FUNCTION scheduler.track_trouble() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    WITH touched AS (
+        SELECT w.job_name, max(w.ended_at) FILTER (WHERE w.status = 'succeeded') AS success_at
+        FROM written w
+        -- A record with no daemon is written in a user's transaction, which must lock nothing here.
+        WHERE w.daemon IS NOT NULL
+          AND (w.status <> 'succeeded'
+               OR (SELECT true FROM scheduler.trouble t WHERE t.job_name = w.job_name))
+        GROUP BY w.job_name
+    ), latest AS MATERIALIZED (
+        SELECT touched.*, (
+            SELECT f.status = 'succeeded' FROM scheduler.finished f
+            WHERE f.job_name BETWEEN touched.job_name AND touched.job_name
+            ORDER BY f.job_name DESC, f.id DESC LIMIT 1) AS recovered
+        FROM touched
+    ), cleared AS (
+        DELETE FROM scheduler.trouble
+        WHERE job_name = ANY (ARRAY(SELECT job_name FROM latest WHERE recovered))
+    )
+    INSERT INTO scheduler.trouble AS t
+    SELECT l.job_name,
+           CASE WHEN (SELECT true FROM scheduler.trouble t WHERE t.job_name = l.job_name)
+                THEN l.success_at
+                ELSE (SELECT f.ended_at FROM scheduler.finished f
+                      WHERE f.job_name BETWEEN l.job_name AND l.job_name AND f.status = 'succeeded'
+                      ORDER BY f.job_name DESC, f.id DESC LIMIT 1) END
+    FROM latest l WHERE NOT l.recovered
+    ON CONFLICT (job_name) DO UPDATE SET last_success_at = excluded.last_success_at
+        WHERE excluded.last_success_at > coalesce(t.last_success_at, '-infinity');
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER track_inserts AFTER INSERT ON scheduler.finished
+    REFERENCING NEW TABLE AS written EXECUTE FUNCTION scheduler.track_trouble();
+CREATE OR REPLACE TRIGGER track_updates AFTER UPDATE ON scheduler.finished
+    REFERENCING NEW TABLE AS written EXECUTE FUNCTION scheduler.track_trouble();
+
+-- However a daemon's row goes, no record is left running without it.
+CREATE OR REPLACE FUNCTION scheduler.close_orphans() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    WITH orphan AS (DELETE FROM scheduler.running WHERE daemon = old.id RETURNING *)
+    INSERT INTO scheduler.finished
+    SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, action,
+           daemon, 'unknown', format('its daemon %s went silent', daemon), detail
+    FROM orphan;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER close_orphans AFTER DELETE ON scheduler.daemon
+    FOR EACH ROW EXECUTE FUNCTION scheduler.close_orphans();

@@ -1,0 +1,95 @@
+-- The built-in queue: at-least-once delivery, oldest first.
+
+CREATE OR REPLACE VIEW scheduler_mq.queues AS
+SELECT q.name AS queue, m.depth, clock_timestamp() - m.oldest AS oldest_age, q.created_at
+FROM scheduler_mq.queue q,
+     LATERAL (SELECT count(*) AS depth, min(sent_at) AS oldest
+              FROM scheduler_mq.message WHERE queue = q.name) m;
+
+-- Returns whether the queue is new.
+CREATE OR REPLACE FUNCTION scheduler_mq.create_queue(queue text) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT scheduler.is_name(queue) OR queue LIKE '%:%' THEN
+        RAISE invalid_parameter_value USING MESSAGE =
+            'queue: use 1 to 200 characters, none of them a colon or a control character';
+    END IF;
+    INSERT INTO scheduler_mq.queue VALUES (queue) ON CONFLICT DO NOTHING;
+    RETURN FOUND;
+END $$;
+
+-- Returns each message's id, or null where there is no such queue: one refusal spoils no batch.
+CREATE OR REPLACE FUNCTION scheduler_mq.send_many(queues text[], message_types text[], bodies text[])
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    known CONSTANT text[] := ARRAY(
+        SELECT name FROM scheduler_mq.queue WHERE name = ANY (queues));
+    ids CONSTANT bigint[] := ARRAY(
+        SELECT CASE WHEN q IN (SELECT unnest(known)) THEN nextval('scheduler_mq.message_id') END
+        FROM unnest(queues) q);
+BEGIN
+    INSERT INTO scheduler_mq.message (id, queue, message_type, body)
+    SELECT * FROM unnest(ids, queues, message_types, bodies) AS m(id) WHERE id IS NOT NULL;
+    RETURN ids;
+END $$;
+
+CREATE OR REPLACE FUNCTION scheduler_mq.no_such_queue(queue text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE undefined_object USING MESSAGE = format('no such queue: %L', queue),
+        HINT = 'Create it with scheduler_mq.create_queue().';
+END $$;
+
+CREATE OR REPLACE FUNCTION scheduler_mq.send(queue text, message_type text, body text) RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    id CONSTANT bigint := (scheduler_mq.send_many(ARRAY[queue], ARRAY[message_type], ARRAY[body]))[1];
+BEGIN
+    IF id IS NULL THEN
+        PERFORM scheduler_mq.no_such_queue(queue);
+    END IF;
+    RETURN id;
+END $$;
+
+-- A queue's size swings between analyses, and a plan made for an empty one must not read it whole.
+CREATE OR REPLACE FUNCTION scheduler_mq.read(
+    queue text, hide_for interval DEFAULT '30 seconds', max_messages integer DEFAULT 1
+) RETURNS TABLE (id bigint, message_type text, body text, deliveries integer)
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    read_at CONSTANT timestamptz := clock_timestamp();
+BEGIN
+    IF (hide_for >= '0' AND max_messages >= 1) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE =
+            'hide_for must not be negative, and max_messages must be at least 1';
+    END IF;
+    RETURN QUERY
+    WITH taken AS (
+        UPDATE scheduler_mq.message m
+        SET hidden_until = read_at + hide_for, deliveries = m.deliveries + 1
+        WHERE m.queue = read.queue AND m.id = ANY (ARRAY(
+            SELECT w.id FROM scheduler_mq.message w
+            WHERE w.queue = read.queue AND w.hidden_until <= read_at
+            ORDER BY w.id LIMIT max_messages FOR UPDATE SKIP LOCKED))
+        RETURNING m.id, m.message_type, m.body, m.deliveries
+    )
+    SELECT * FROM taken ORDER BY 1;
+    IF NOT FOUND AND NOT EXISTS (SELECT FROM scheduler_mq.queue q WHERE q.name = read.queue) THEN
+        PERFORM scheduler_mq.no_such_queue(queue);
+    END IF;
+END $$;
+
+-- Returns whether the message was still there.
+CREATE OR REPLACE FUNCTION scheduler_mq.ack(queue text, id bigint) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
+BEGIN
+    DELETE FROM scheduler_mq.message m WHERE m.queue = ack.queue AND m.id = ack.id;
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION scheduler_mq.scrape_metrics() RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    INSERT INTO scheduler_mq.queue_stats SELECT queue, now(), depth, oldest_age FROM scheduler_mq.queues;
+    DELETE FROM scheduler_mq.queue_stats WHERE scraped_at < now() - interval '7 days';
+$$;

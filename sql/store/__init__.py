@@ -1,0 +1,1 @@
+"""Typed methods over the named queries. Nothing above this package sees a positional row."""

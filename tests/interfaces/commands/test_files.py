@@ -1,0 +1,196 @@
+"""apply and export."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from interfaces.commands import jobs_file
+from jobs.errors import BadInput
+from tests.support.command import in_terminal, scheduler, scheduler_json
+from tests.support.database import Database
+from tests.support.servers import wait_for
+
+
+def toml(name, schedule="@daily", more=""):
+    return (
+        f'[jobs."{name}"]\nschedule = "{schedule}"\naction = "execute_sql"\n'
+        f'payload.statement = "SELECT 1"\n{more}\n'
+    )
+
+
+def apply(db, text, *args):
+    return scheduler_json(db, "apply", "-", *args, input=text)
+
+
+def versions(db):
+    return dict(db.rows("SELECT name, version FROM scheduler.jobs"))
+
+
+def test_the_plan_and_pruning(db):
+    apply(db, "".join(map(toml, ["app.same", "app.other", "app.gone", "App.kept", "app_kept"])))
+    before = versions(db)
+    text = toml("app.same") + toml("app.other", "@hourly", "overlap = true") + toml("app.new")
+    assert apply(db, text, "--dry-run")["removed"] == []
+    assert apply(db, text, "--prune", "app.*", "--dry-run") == {
+        "changed": True,
+        "added": ["app.new"],
+        "modified": {"app.other": ["schedule", "overlap"]},
+        "removed": ["app.gone"],
+        "unchanged": ["app.same"],
+    }
+    assert versions(db) == before
+    assert scheduler(db, "apply", "-", "--prune", "app.*", input=text).stdout.splitlines() == [
+        "+ app.new",
+        "~ app.other: schedule, overlap",
+        "- app.gone",
+        "1 added, 1 changed, 1 removed, 1 unchanged",
+    ]
+    assert apply(db, text, "--prune", "app.*")["changed"] is False
+    assert versions(db) == {
+        **{"app.same": 1, "app.other": 2, "app.new": 1, "App.kept": 1, "app_kept": 1}
+    }
+    assert apply(db, "[jobs]", "--prune", "App*")["changed"] is True
+
+
+def test_every_fault_is_told_and_nothing_is_written(db):
+    db.put_sql("old", "SELECT 1")
+    text = (
+        toml("fine")
+        + toml("a", "61 * * * *", 'timezone = "Mars/Base"\ntimout = "1s"\ngrace = "0s"')
+        + toml("b", more='active = "yes"\npayload.databse = "x"\ntimeout = 30')
+        + toml("c", more="payload.settings.x = nan")
+        + toml("d", more="payload.settings.x = 2030-01-01")
+        + toml("e", more='description = "a\\u0000b"')
+        + toml("f", more=f'payload.settings.x = "{"x" * (1 << 20)}"')
+        + toml("g", more="payload.settings.x = 1e999999")
+        + toml("n" * 201)
+        + "[jobs.empty]\n[jobs.with.dots]\n"
+    )
+    told = scheduler(db, "apply", "-", "--prune", "*", input=text, code=2).stderr
+    for name, fields in {
+        "a": ["schedule", "timezone", "timout", "grace"],
+        "b": ["active", "payload", "timeout"],
+        **{name: ["payload"] for name in "cdfg"},
+        "e": ["description"],
+        "n" * 200: ["name"],
+        "empty": ["schedule", "action"],
+        "with": ["dots"],
+    }.items():
+        for field in fields:
+            assert told.count(f"job '{name}': {field}:") == 1, (name, field)
+    assert "did you mean 'timeout'?" in told
+    assert '[jobs."with.dots"]' in told
+    assert versions(db) == {"old": 1}
+
+
+def test_a_refusal_while_writing_undoes_the_earlier_batches(db):
+    db.rows("ALTER TABLE scheduler.job ADD CHECK (name <> 'j1100')")
+    text = "".join(toml(f"j{n:04}") for n in range(1200))
+    scheduler(db, "apply", "-", input=text, code=1)
+    assert versions(db) == {}
+
+
+def test_a_long_run_shows_progress_on_a_terminal_only(db, tmp_path):
+    (tmp_path / "f").write_text("".join(toml(f"j{n}") for n in range(1200)))
+    assert "checking" not in scheduler(db, "apply", tmp_path / "f", "--dry-run").stderr
+    assert "writing 1,000 of 1,200 jobs" in in_terminal(db, "apply", tmp_path / "f")
+
+
+def test_applying_again_after_an_at_has_passed(db):
+    def passed():
+        return datetime.now(UTC) > at
+
+    at = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=3)
+    db.put_sql("once", "SELECT 1", f"@at {at.isoformat()}")
+    wait_for(passed)
+    assert apply(db, toml("once", f"@at {at.isoformat()}"))["changed"] is False
+    assert apply(db, toml("once", f"@at {at.isoformat()}", 'description = "x"'))["changed"] is True
+    scheduler(db, "apply", "-", input=toml("new", f"@at {at.isoformat()}"), code=2)
+
+
+def test_a_pause_outlives_apply_unless_the_file_says_active(db):
+    apply(db, toml("j"))
+    exported = scheduler(db, "export").stdout
+    scheduler(db, "pause", "j")
+    assert apply(db, exported)["changed"] is False
+    apply(db, toml("j", "@hourly"))
+    assert db.status("j").state == "paused"
+    assert apply(db, toml("j", "@hourly", "active = true"))["modified"] == {"j": ["active"]}
+    assert db.status("j").state == "pending"
+
+
+def test_export_then_apply_loses_nothing(db, postgres):
+    body = '{"a": [1.10, 1e-30, 123456789012345678901234567890, null, {}], "\\u009b": "\\u202e😀"}'
+    db.put("ü.\"x' %s", "nats_publish", f'{{"subject": "s", "body": {body}}}', "0 9 * * fri#2")
+    db.put_sql("b", "a\r\n\\", timezone="Asia/Tokyo", timeout=90061.001, grace=None, overlap=True)
+    db.put("c", "own", {}, active=False, description="", grace=0.5)
+    exported = scheduler(db, "export").stdout
+    assert apply(db, exported)["changed"] is False
+    copy = Database(postgres)
+    apply(copy, exported, "--unchecked")
+    everything = "SELECT *, payload::text AS text FROM scheduler.jobs ORDER BY name"
+    assert copy.rows(everything) == db.rows(everything)
+    assert scheduler(copy, "export").stdout == exported
+    copy.close()
+
+
+def test_export_names_the_jobs_that_another_database_would_refuse(db):
+    for name in ("fine", "over"):
+        db.put_sql(name, "SELECT 1")
+    db.put_sql("invalid", "SELECT 1", "@sometimes")
+    db.rows("UPDATE scheduler.job SET schedule = '@at 2020-01-01T00:00' WHERE name = 'over'")
+    done = scheduler(db, "export")
+    assert list(json.loads(done.stdout)["jobs"]) == ["fine", "invalid", "over"]
+    assert [line.split("'")[1] for line in done.stderr.splitlines()] == ["invalid", "over"]
+
+
+def test_toml_numbers_are_not_rounded(db):
+    apply(db, toml("j", more="payload.settings.x = +1_000.000_000_000_000_000_000_1"))
+    stored = db.value("SELECT payload #>> '{settings,x}' FROM scheduler.jobs")
+    assert stored == "1000.0000000000000000001"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        toml("größe-日本", more='description = """a\nb"""'),
+        json.dumps({"jobs": {"größe-日本": {"schedule": "@daily", "action": "a"}}}, indent=1),
+    ],
+)
+def test_a_file_from_windows_reads_like_a_clean_one(tmp_path, text):
+    (tmp_path / "clean").write_text(text, "utf-8")
+    (tmp_path / "windows").write_text(text, "utf-8-sig", newline="\r\n")
+    [job] = jobs_file.load(str(tmp_path / "windows"))
+    assert (job.name, job.faults) == ("größe-日本", [])
+    assert [job] == jobs_file.load(str(tmp_path / "clean"))
+
+
+@pytest.mark.parametrize(
+    ("data", "told"),
+    [
+        (toml("a").encode() * 2, "twice"),
+        (b'{"jobs": {"a": {}, "a": {}}}', "'a' is given twice"),
+        (b"", "no table of jobs"),
+        (b"[[jobs]]", "no table of jobs"),
+        (b"[job.a]", "unknown key 'job'"),
+        (b"[jobs]\n\nx = ", "not valid TOML"),
+        (b"[jobs]\n# gr\xf6\xdfe", "line 2 is not UTF-8"),
+        (b'{"jobs": ' + b"[" * 100_000, "nested"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_files_that_are_refused_whole(tmp_path, data, told):
+    (tmp_path / "f").write_bytes(data)
+    with pytest.raises(BadInput, match=told):
+        jobs_file.load(str(tmp_path / "f"))
+
+
+def test_the_size_limit(tmp_path):
+    (tmp_path / "f").write_bytes(b'{"jobs": {}}'.ljust(64 << 20))
+    assert jobs_file.load(str(tmp_path / "f")) == []
+    with open(tmp_path / "f", "ab") as file:
+        file.write(b" ")
+    with pytest.raises(BadInput, match="64 MiB"):
+        jobs_file.load(str(tmp_path / "f"))
+    (tmp_path / "f").unlink()
