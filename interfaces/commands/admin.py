@@ -1,4 +1,4 @@
-"""Setting up: init, queue, receiver-key and grant."""
+"""Setting up: queue, receiver-key and grant."""
 
 import sys
 
@@ -8,13 +8,11 @@ from interfaces.commands.command import (
     Commands,
     add_command,
     connect,
-    database_url,
-    reach,
     rows,
 )
 from interfaces.commands.times import span
 from jobs.errors import BadInput
-from sql import QUERIES, schema
+from sql import QUERIES
 
 # HS256 asks for a key as long as its hash, and one captured token gives a short key away.
 _KEY_LENGTHS = range(32, 1025)
@@ -27,17 +25,6 @@ _LEVELS = {
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(
-        commands,
-        "init",
-        init,
-        "create or upgrade the schema",
-        "scheduler init --database-url postgresql://scheduler@localhost/app",
-    )
-    parser.add_argument(
-        "--print", action="store_true", help="print the SQL that creates it; needs no database"
-    )
-
     example = "scheduler queue create orders"
     parser = add_command(commands, "queue", list_queues, "create or list built-in queues", example)
     verbs = parser.add_subparsers(metavar="create|list", required=True)
@@ -63,18 +50,6 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("role", metavar="ROLE")
     parser.add_argument("level", metavar="LEVEL", choices=_LEVELS, help=", ".join(_LEVELS))
-
-
-def init(args: Args) -> None:
-    if args.print:
-        output.verbatim(schema.script())
-        return
-    with reach(database_url(args)) as conn:
-        before = schema.migrate(conn)
-        done = (
-            "is up to date" if before == schema.VERSION else "was upgraded" if before else "is new"
-        )
-        output.say(f"The schema in database {conn.info.dbname} {done}: version {schema.VERSION}.")
 
 
 def create_queue(args: Args) -> None:

@@ -18,7 +18,18 @@ from scheduler import VERSION
 from sql import Unusable
 
 # Each has register(commands). The order is that of --help.
-GROUPS = ("run", "jobs", "watching", "history", "acting", "files", "pg_cron", "admin", "check")
+GROUPS = (
+    "run",
+    "jobs",
+    "watching",
+    "history",
+    "acting",
+    "files",
+    "pg_cron",
+    "init",
+    "admin",
+    "check",
+)
 
 # SQLSTATEs with which our functions, or the server, refuse what the user typed.
 _REFUSALS = ("22", "42704", "55000")
