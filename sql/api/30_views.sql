@@ -11,7 +11,13 @@ SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, s
            'due since ' || to_char(due_since AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"'),
            detail), '') AS detail,
        daemon, manual
-FROM (TABLE scheduler.finished UNION ALL TABLE scheduler.running) AS f;
+FROM (SELECT id, job_name, job_version, action, scheduled_for, due_since, started_at, ended_at,
+             status, error, detail, daemon, manual
+      FROM scheduler.finished
+      UNION ALL
+      SELECT id, job_name, job_version, action, scheduled_for, due_since, started_at, ended_at,
+             status, error, detail, daemon, manual
+      FROM scheduler.running) AS f;
 
 -- Subqueries, not joins: each costs only when its column is read, and only for the rows shown.
 CREATE OR REPLACE VIEW scheduler.job_status AS
