@@ -3,22 +3,32 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psycopg
 
+import sql
 from interfaces.commands import output
 from interfaces.commands.command import Args, Commands, add_command, database_url, require_schema
 from interfaces.commands.output import counted
 from interfaces.commands.times import span
 from jobs.durations import parse_duration
-from jobs.errors import BadInput
-from sql import Unusable
-from sql.session import Rejected, Session, patience
+from jobs.errors import BadInput, Explained
+from jobs.text import one_line
+from sql import Unusable, schema
+from sql.client import Client
+from sql.store.health import (
+    OVERDUE_SECONDS,
+    FailingJob,
+    Health,
+    HealthStore,
+    InvalidJob,
+    OverdueJob,
+)
 
 VERDICTS = OK, WARNING, CRITICAL = "OK", "WARNING", "CRITICAL"  # in the order of their exit codes
-OVERDUE = 60.0
-LISTED = 10
+_LISTED_JOBS = 10  # of each kind of problem
+_TIME_LIMIT_SECONDS = 5
 
 
 class Problem(NamedTuple):
@@ -42,13 +52,6 @@ def register(commands: Commands) -> None:
     )
 
 
-def ask(session: Session, seconds: float, **queries: tuple[Any, ...]) -> list[Any]:
-    """The answers to named queries. Gives up on a server that is slow, locked or hung."""
-    text = session.query("health_limits", int(seconds * 1000))
-    text += b"".join(session.query(name, *values) for name, values in queries.items())
-    return [session.parse(answer) for answer in session.run(text, patience(seconds + 1))[1:]]
-
-
 def check(args: Args) -> int:
     summary, problems = _examine(args)
     problems.sort(key=lambda problem: problem.level != CRITICAL)
@@ -56,7 +59,7 @@ def check(args: Args) -> int:
     summary = ", ".join(dict.fromkeys(problem.kind for problem in problems)) or summary
     if args.json:
         listed = [problem._asdict() for problem in problems]
-        output.json({"verdict": verdict, "summary": summary, "problems": listed}, 2)
+        output.json({"verdict": verdict, "summary": summary, "problems": listed}, depth=2)
     else:
         lines = [f"{p.level.lower()}: {p.problem}; {p.remedy}" for p in problems]
         for line in f"SCHEDULER {verdict}: {summary}", *lines:
@@ -65,75 +68,88 @@ def check(args: Args) -> int:
 
 
 def _examine(args: Args) -> tuple[str, list[Problem]]:
+    """A summary for when all is well, and the problems."""
     try:
-        overdue = parse_duration("overdue", args.overdue) if args.overdue else OVERDUE
-        with closing(Session(database_url(args), "scheduler check")) as session:
-            require_schema(_schema_version(session))
-            (health,) = ask(session, 5, health=(overdue, LISTED))
+        health = _read_health(args)
     except BadInput as error:
-        problem = Problem(CRITICAL, "cannot check", *_split(error))
+        return "", [_explained("cannot check", error)]
     except Unusable as error:
-        problem = Problem(CRITICAL, "wrong schema", *_split(error))
-    except Rejected as error:
-        denied = str(error).startswith("42501")
-        remedy = "run `scheduler grant ROLE read`" if denied else "look for locks, and at its log"
-        problem = Problem(CRITICAL, "cannot check", f"the database refused: {error}", remedy)
+        return "", [_explained("wrong schema", error)]
     except psycopg.Error as error:
-        cause = " ".join(str(error).split())
+        return "", [_database_problem(error)]
+    summary = f"{counted(len(health.daemons), 'live daemon')}, {counted(health.jobs, 'job')}"
+    return summary, list(_problems(health))
+
+
+def _read_health(args: Args) -> Health:
+    overdue = parse_duration("overdue", args.overdue) if args.overdue else OVERDUE_SECONDS
+    with closing(sql.connect(database_url(args), "scheduler check")) as conn:
+        client = Client(conn)
+        with client.time_limit(_TIME_LIMIT_SECONDS):
+            require_schema(schema.installed(conn))
+            return HealthStore(client).read(listed=_LISTED_JOBS, overdue_seconds=overdue)
+
+
+def _explained(kind: str, error: BadInput | Unusable) -> Problem:
+    problem = f"{error.field}: {error.problem}" if error.field else error.problem
+    return Problem(CRITICAL, kind, problem, error.remedy or "see `scheduler check --help`")
+
+
+def _database_problem(error: psycopg.Error) -> Problem:
+    if error.diag.severity_nonlocalized != "ERROR":  # anything worse ends the session
         remedy = "start PostgreSQL, or correct SCHEDULER_DATABASE_URL"
-        problem = Problem(CRITICAL, "database unreachable", cause, remedy)
-    else:
-        daemons = counted(len(health["daemons"]), "live daemon")
-        return f"{daemons}, {counted(health['jobs'], 'job')}", list(_problems(health))
-    return "", [problem]
+        return Problem(CRITICAL, "database unreachable", one_line(error), remedy)
+    remedy = "look for locks, and at its log"
+    if isinstance(error, psycopg.errors.InsufficientPrivilege):
+        remedy = "run `scheduler grant ROLE read`"
+    problem = f"the database refused: {error.sqlstate}: {error.diag.message_primary}"
+    return Problem(CRITICAL, "cannot check", problem, remedy)
 
 
-def _schema_version(session: Session) -> int:
-    try:
-        return int(ask(session, 5, schema_version=())[0])
-    except Rejected as error:
-        if not str(error).startswith("42P01"):  # no such table
-            raise
-        return 0
-
-
-def _split(error: Exception) -> tuple[str, str]:
-    """Our own errors read "cause; remedy"."""
-    problem, _, remedy = str(error).partition("; ")
-    return problem, remedy or "see `scheduler check --help`"
-
-
-def _problems(health: dict[str, Any]) -> Iterator[Problem]:
-    if not health["daemons"]:
+def _problems(health: Health) -> Iterator[Problem]:
+    if not health.daemons:
         remedy = "start the service or `scheduler run`, and read its log"
         yield Problem(CRITICAL, "no live daemon", "no daemon is alive, so nothing fires", remedy)
-    for daemon in health["daemons"]:
-        for server, cause in daemon["links"].items():
+    for daemon in health.daemons:
+        for server, cause in daemon.links.items():
             if cause:
-                problem = f"daemon {daemon['id']} on {daemon['host']} has no {server}: {cause}"
+                problem = f"daemon {daemon.id} on {daemon.host} has no {server}: {cause}"
                 remedy = f"start {server}, or correct that daemon's settings for it"
                 yield Problem(CRITICAL, f"{server} down", problem, remedy)
-    for kind, count in health["counts"].items():
-        word = "troubled" if kind == "failing" else kind  # "failing" is the metric's name
-        level, words = CRITICAL if kind == "overdue" else WARNING, f"{counted(count, 'job')} {word}"
-        for job in health[kind]:
-            yield Problem(level, words, *_describe(kind, job))
-        if more := count - len(health[kind]):
-            yield Problem(level, words, f"{more:,} more {word}", "see `scheduler status`")
-    if frozen := health["frozen"]:
-        problem = f"frozen by {frozen['by']} for {span(frozen['seconds'])}, so no occurrence fires"
+    yield from _of_jobs(CRITICAL, "overdue", health.overdue_count, map(_overdue, health.overdue))
+    yield from _of_jobs(WARNING, "invalid", health.invalid_count, map(_invalid, health.invalid))
+    yield from _of_jobs(WARNING, "troubled", health.failing_count, map(_failing, health.failing))
+    if health.frozen_seconds is not None:
+        lasted = span(health.frozen_seconds)
+        problem = f"frozen by {health.frozen_by} for {lasted}, so no occurrence fires"
         yield Problem(WARNING, "frozen", problem, "end it with `scheduler thaw`")
 
 
-def _describe(kind: str, job: dict[str, Any]) -> tuple[str, str]:
-    name = shlex.quote(job["name"])
-    if kind == "overdue":
-        return (
-            f"job {name} has waited {span(job['seconds'])} to start",
-            "it needs a live daemon, a free worker, and no open transaction that changed the job",
-        )
-    if kind == "invalid":
-        return f"job {name} is invalid ({job['reason']})", f"correct it: scheduler edit {name}"
+def _of_jobs(level: str, word: str, count: int, listed: Iterator[Explained]) -> Iterator[Problem]:
+    kind = f"{counted(count, 'job')} {word}"
+    for job in listed:
+        yield Problem(level, kind, job.problem, job.remedy)
+    if count > _LISTED_JOBS:
+        more = count - _LISTED_JOBS
+        yield Problem(level, kind, f"{more:,} more {word}", "see `scheduler status`")
+
+
+def _overdue(job: OverdueJob) -> Explained:
+    return Explained(
+        f"job {shlex.quote(job.name)} has waited {span(job.seconds)} to start",
+        "it needs a live daemon, a free worker, and no open transaction that changed the job",
+    )
+
+
+def _invalid(job: InvalidJob) -> Explained:
+    name = shlex.quote(job.name)
+    return Explained(f"job {name} is invalid ({job.reason})", f"correct it: scheduler edit {name}")
+
+
+def _failing(job: FailingJob) -> Explained:
+    name = shlex.quote(job.name)
     words = {"unknown": "has an unknown outcome", "skipped": "was skipped"}
-    outcome = words.get(job["status"], "failed")
-    return f"the latest firing of job {name} {outcome}", f"see why: scheduler show {name}"
+    outcome = words.get(job.status or "", "failed")
+    return Explained(
+        f"the latest firing of job {name} {outcome}", f"see why: scheduler show {name}"
+    )

@@ -144,7 +144,7 @@ def require_schema(version: int, database: str = "the database") -> None:
         raise Unusable(problem)
     if version < schema.VERSION:
         state = "an older schema" if version else "no scheduler schema"
-        raise Unusable(f"{database} has {state}; run `scheduler init`")
+        raise Unusable(f"{database} has {state}", "run `scheduler init`")
 
 
 def rows(conn: Connection, query: str, /, **params: object) -> list[Row]:

@@ -7,13 +7,15 @@ from time import monotonic
 
 import psycopg
 
-from interfaces.commands.check import OVERDUE, ask
+import sql
 from interfaces.web.prometheus import gauge, gauges
-from sql.session import Session
+from sql.client import Client
+from sql.store.health import HealthStore
 
 # A name is 800 bytes at most, so these stay under 1 MB.
 MAX_JOBS = 1000
-_DATABASE_PATIENCE = 3
+_TIME_LIMIT_SECONDS = 3
+_ANSWER_KEPT_SECONDS = 1
 
 
 class JobMetrics:
@@ -25,10 +27,10 @@ class JobMetrics:
 
     def text(self) -> str | None:
         """Scrapes that come together share one answer, so a flood of them is no load."""
-        if not self.asking.acquire(timeout=_DATABASE_PATIENCE):
+        if not self.asking.acquire(timeout=_TIME_LIMIT_SECONDS):
             return None
         try:
-            if monotonic() - self.answered > 1:
+            if monotonic() - self.answered > _ANSWER_KEPT_SECONDS:
                 self.answer = None
                 with suppress(psycopg.Error):
                     self.answer = "".join(self._ask())
@@ -38,20 +40,23 @@ class JobMetrics:
             self.asking.release()
 
     def _ask(self) -> Iterator[str]:
-        with closing(Session(self.database_url, "scheduler metrics")) as session:
-            health, successes = ask(
-                session, _DATABASE_PATIENCE, health=(OVERDUE, 0), last_successes=(MAX_JOBS,)
-            )
-        counts = health["counts"]
-        yield gauge("daemons_alive", "Live daemons on this database.", len(health["daemons"]))
-        yield gauge("frozen", "1 during a freeze.", bool(health["frozen"]))
-        yield gauge("jobs", "Jobs, in any state.", health["jobs"])
-        yield gauge("jobs_overdue", "Jobs due for over a minute, not started.", counts["overdue"])
-        yield gauge("jobs_invalid", "Jobs whose schedule was refused.", counts["invalid"])
-        yield gauge("jobs_failing", "Troubled jobs, except the invalid ones.", counts["failing"])
+        with closing(sql.connect(self.database_url, "scheduler metrics")) as conn:
+            client = Client(conn)
+            store = HealthStore(client)
+            with client.time_limit(_TIME_LIMIT_SECONDS):
+                health = store.read(listed=0)
+                successes = store.last_successes(MAX_JOBS)
+        yield gauge("daemons_alive", "Live daemons on this database.", len(health.daemons))
+        yield gauge("frozen", "1 during a freeze.", health.frozen_seconds is not None)
+        yield gauge("jobs", "Jobs, in any state.", health.jobs)
+        yield gauge(
+            "jobs_overdue", "Jobs due for over a minute, not started.", health.overdue_count
+        )
+        yield gauge("jobs_invalid", "Jobs whose schedule was refused.", health.invalid_count)
+        yield gauge("jobs_failing", "Troubled jobs, except the invalid ones.", health.failing_count)
         yield gauges(
             "job_last_success_timestamp_seconds",
             f"When a job last succeeded, 0 if never. At most {MAX_JOBS} jobs, troubled ones first.",
             "job_name",  # Prometheus keeps `job` for itself
-            successes or {},
+            {success.name: success.epoch for success in successes},
         )

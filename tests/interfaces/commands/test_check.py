@@ -1,10 +1,14 @@
 """`scheduler check`."""
 
+import os
 import signal
 from contextlib import closing
 
 import psycopg
+import pytest
 
+from sql import connect
+from sql.client import Client
 from tests.support.command import scheduler, scheduler_json
 from tests.support.database import Database
 from tests.support.manual import example
@@ -72,6 +76,18 @@ def test_a_locked_table_does_not_hang_it(db):
     with db.conn.transaction():
         db.rows("LOCK scheduler.job")
         assert verdict(db) == "CRITICAL: cannot check"
+
+
+def test_a_server_that_stops_answering_is_given_up(db):
+    with closing(connect(db.url)) as conn:
+        backend = conn.info.backend_pid
+        os.kill(backend, signal.SIGSTOP)
+        try:
+            given_up = pytest.raises(psycopg.OperationalError, match="no answer")
+            with given_up, Client(conn).time_limit(0.1):
+                pass
+        finally:
+            os.kill(backend, signal.SIGCONT)
 
 
 def test_a_reader_may_check_and_a_stranger_is_told_how(db, postgres, start):
