@@ -1,13 +1,16 @@
--- Firing by hand, cancelling and freezing.
+-- Firing by hand, cancelling and freezing. 20_definitions.sql says why some forbid sequential scans.
 
--- fire() handed out their ids, so each withdrawn request still gets its record.
+-- Withdraws a job's manual firings that no daemon has claimed, and returns how many. fire() handed
+-- out their ids, so each still gets its record.
 CREATE OR REPLACE FUNCTION scheduler.withdraw_requests(j scheduler.job, reason text) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
     withdrawn integer := 0;
 BEGIN
     IF EXISTS (SELECT FROM scheduler.request WHERE job_name = j.name) THEN
-        WITH gone AS (DELETE FROM scheduler.request WHERE job_name = j.name RETURNING *)
+        WITH gone AS (
+            DELETE FROM scheduler.request WHERE job_name = j.name RETURNING id, requested_at
+        )
         INSERT INTO scheduler.finished (id, scheduled_for, ended_at, job_version, manual, job_name,
                                         action, status, error)
         SELECT id, requested_at, clock_timestamp(), j.version, true, j.name, j.action, 'failed',
@@ -29,7 +32,7 @@ BEGIN
     -- Holds off remove_job(), which must see this request, and does not hold off a claim.
     PERFORM FROM scheduler.job WHERE job.name = j.name FOR KEY SHARE;
     IF NOT FOUND THEN
-        PERFORM scheduler.existing_job(name, false);
+        PERFORM scheduler.existing_job(name, false);  -- it was removed meanwhile, so this raises
     END IF;
     INSERT INTO scheduler.request (job_name, action) VALUES (j.name, j.action)
     RETURNING id INTO firing;

@@ -14,7 +14,7 @@ BEGIN
         RAISE invalid_parameter_value USING MESSAGE =
             'queue: use 1 to 200 characters, none of them a colon or a control character';
     END IF;
-    INSERT INTO scheduler_mq.queue VALUES (queue) ON CONFLICT DO NOTHING;
+    INSERT INTO scheduler_mq.queue (name) VALUES (queue) ON CONFLICT DO NOTHING;
     RETURN FOUND;
 END $$;
 
@@ -29,7 +29,9 @@ DECLARE
         FROM unnest(queues) q);
 BEGIN
     INSERT INTO scheduler_mq.message (id, queue, message_type, body)
-    SELECT * FROM unnest(ids, queues, message_types, bodies) AS m(id) WHERE id IS NOT NULL;
+    SELECT m.id, m.queue, m.message_type, m.body
+    FROM unnest(ids, queues, message_types, bodies) AS m (id, queue, message_type, body)
+    WHERE m.id IS NOT NULL;
     RETURN ids;
 END $$;
 
@@ -73,7 +75,7 @@ BEGIN
             ORDER BY w.id LIMIT max_messages FOR UPDATE SKIP LOCKED))
         RETURNING m.id, m.message_type, m.body, m.deliveries
     )
-    SELECT * FROM taken ORDER BY 1;
+    SELECT t.id, t.message_type, t.body, t.deliveries FROM taken t ORDER BY t.id;
     IF NOT FOUND AND NOT EXISTS (SELECT FROM scheduler_mq.queue q WHERE q.name = read.queue) THEN
         PERFORM scheduler_mq.no_such_queue(queue);
     END IF;
@@ -90,6 +92,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION scheduler_mq.scrape_metrics() RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-    INSERT INTO scheduler_mq.queue_stats SELECT queue, now(), depth, oldest_age FROM scheduler_mq.queues;
+    INSERT INTO scheduler_mq.queue_stats (queue, scraped_at, depth, oldest_age)
+    SELECT queue, now(), depth, oldest_age FROM scheduler_mq.queues;
     DELETE FROM scheduler_mq.queue_stats WHERE scraped_at < now() - interval '7 days';
 $$;

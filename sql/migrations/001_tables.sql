@@ -112,8 +112,7 @@ CREATE TABLE scheduler.finished (
     error         text,
     detail        text
 ) WITH (autovacuum_vacuum_scale_factor = 0.05, vacuum_truncate = off);
--- For one job's history and its latest firing. Asked as "job_name BETWEEN x AND x ORDER BY job_name
--- DESC, id DESC": with "=", the planner may walk all firings by id to find a quiet job's.
+-- For one job's history and its latest firing, asked in the form that ../api/30_views.sql explains.
 CREATE INDEX finished_job ON scheduler.finished (job_name, id);
 -- For the history of what went wrong, and for one job's. Successes pay nothing for them.
 CREATE INDEX finished_badly ON scheduler.finished (id) WHERE status <> 'succeeded';
@@ -154,4 +153,4 @@ ALTER TABLE scheduler.receiver_key ENABLE ROW LEVEL SECURITY;
 
 -- pg_timezone_names opens every zone file on each read; this copy answers first.
 CREATE TABLE scheduler.time_zone (name text COLLATE "C" PRIMARY KEY);
-INSERT INTO scheduler.time_zone SELECT name FROM pg_timezone_names UNION SELECT 'UTC';
+INSERT INTO scheduler.time_zone (name) SELECT name FROM pg_timezone_names UNION SELECT 'UTC';

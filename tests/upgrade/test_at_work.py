@@ -1,0 +1,97 @@
+"""Upgrading beside a database's other users."""
+
+import psycopg
+import pytest
+
+from sql import connect, schema
+from tests.support.command import in_background, scheduler
+from tests.support.nats_client import NatsClient
+from tests.support.servers import wait_for
+from tests.support.staging import AT_THE_GATE, blocked, gate, transaction
+
+JOBS_OF_EACH_TYPE = 20
+
+
+def test_a_released_daemon_at_work_leaves_true_records_and_exits(release, postgres, old, nats):
+    old.rows("CREATE TABLE scheduler.effect (job text)")
+    old.rows("SELECT scheduler.thaw(), scheduler_mq.create_queue('work')")
+    for number in range(JOBS_OF_EACH_TYPE):
+        statement = f"INSERT INTO scheduler.effect VALUES ('work.sql.{number}')"
+        old.put_sql(f"work.sql.{number}", statement, "@every 1s", overlap=True)
+        message = {"queue": "work", "message_type": "t", "body": f"work.queue.{number}"}
+        old.put(message["body"], "send_mq_message", message, "@every 1s", overlap=True)
+        request = {"subject": "work", "receiver": "reporting", "body": f"work.nats.{number}"}
+        old.put(request["body"], "nats_publish", request, "@every 1s", overlap=True)
+    old.put_sql("across", AT_THE_GATE)
+    records = "SELECT job_name, status FROM scheduler.firings WHERE job_name LIKE 'work.%'"
+    fire_all = "SELECT scheduler.fire(name) FROM scheduler.jobs WHERE name LIKE 'work.%'"
+
+    with NatsClient(nats) as client:
+        received = client.respond("work")
+        with release.daemon(old, NATS_URL=nats.url) as daemon:
+            with gate(old), connect(old.url) as upgrader:
+                across = old.fire("across")
+                wait_for(lambda: blocked(old) and old.firing(across).detail)
+                wait_for(lambda: len(received) > JOBS_OF_EACH_TYPE)
+                seen = len(received)
+                old.rows(f"{fire_all}; " * 30)
+                wait_for(lambda: len(received) > seen)
+                schema.migrate(upgrader)
+                wait_for(lambda: "upgrade the scheduler" in daemon.log)
+                [backend] = [each.pid for each in blocked(old) if each.query == AT_THE_GATE]
+                noted = "SELECT backend_pid FROM scheduler.running WHERE id = %s"
+                assert old.value(noted, across) == backend
+            assert daemon.process.wait(60) == 1, daemon.log
+            assert "Traceback" not in daemon.log and "deadlock" not in daemon.log
+        client.flush()
+
+    assert old.firing(across).status == "succeeded"
+    effects = [
+        *(job for (job,) in old.rows("SELECT job FROM scheduler.effect")),
+        *(body for (body,) in old.rows("SELECT body FROM scheduler_mq.read('work', '1h', 99999)")),
+        *(message.body.decode() for message in received),
+    ]
+    assert len(set(effects)) == 3 * JOBS_OF_EACH_TYPE
+    # On a slow machine, an occurrence that finds no worker in time may be skipped.
+    started = [record for record in old.rows(records) if record.status != "skipped"]
+    assert sorted(started) == sorted((job, "succeeded") for job in effects)
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        "LOCK scheduler.running, scheduler.finished IN ACCESS SHARE MODE",  # as pg_dump does
+        "SELECT scheduler.pause('signed')",
+        "SELECT count(*) FROM scheduler.firings",
+    ],
+)
+def test_a_waiting_upgrade_lets_others_by_and_names_its_blocker(release, old, holding):
+    with connect(old.url, "nightly dump") as holder:
+        holder.execute(f"BEGIN; {holding}")
+        with in_background(old, "init") as init:
+            wait_for(lambda: blocked(old) or init.printed())
+            old.rows("SET lock_timeout = '20s'")  # only bounds a failure
+            assert old.rows("TABLE scheduler.job_status") and old.fire("queued")
+            wait_for(lambda: f"backend {holder.info.backend_pid} " in init.printed())
+            assert "nightly dump" in init.printed()
+            assert schema.installed(old.conn) == release.version
+            holder.execute("COMMIT")
+            assert init.wait(60) == 0, init.printed()
+    assert schema.installed(old.conn) == schema.VERSION
+
+
+def test_the_upgrade_gives_way_to_a_transaction_that_locks_in_another_order(old):
+    with psycopg.connect(old.url) as other:
+        other.execute("LOCK scheduler.finished IN ROW EXCLUSIVE MODE")
+        with in_background(old, "init") as init:
+            wait_for(lambda: blocked(old) or init.printed())
+            other.execute("LOCK scheduler.daemon IN ROW EXCLUSIVE MODE")
+            other.commit()
+            assert init.wait(60) == 0, init.printed()
+
+
+def test_a_consumer_in_a_transaction_holds_up_no_upgrade(old):
+    with transaction(old) as consumer:
+        [message] = consumer.execute("SELECT id FROM scheduler_mq.read('orders')").fetchone()
+        scheduler(old, "init")
+        assert consumer.execute("SELECT scheduler_mq.ack('orders', %s)", [message]).fetchone()[0]
