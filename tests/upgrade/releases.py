@@ -106,4 +106,8 @@ def fill(release, db):
 
     db.put_sql("pending", "SELECT 1")
     db.fire("pending")
-    db.rows("SELECT scheduler.cancel('long'), scheduler.freeze()")
+    # What a new key or index could trip over: rows that are equal, and the longest names.
+    db.rows("SELECT scheduler.cancel('long'), scheduler_mq.scrape_metrics(); " * 2)
+    longest = "".join(chr(0x1F300 + number) for number in range(200))
+    db.put(longest, longest, {})
+    db.rows("SELECT scheduler.freeze()")
