@@ -3,15 +3,23 @@
 import json
 import sys
 from collections.abc import Collection
+from decimal import Decimal
 from json.encoder import encode_basestring
 from typing import Any, Self
 
-from jobs.errors import BadInput, suggestion
+from jobs.errors import QUOTED_NAME, QUOTED_VALUE, BadInput, suggestion
 
 Payload = dict[str, Any]
 
-# The longest number that jsonb can hold.
-sys.set_int_max_str_digits(131_072)
+DEEPEST = 50  # levels of nesting
+# What jsonb can hold, before and after the decimal point.
+_MOST_WHOLE_DIGITS = 131_072
+_MOST_DECIMALS = 16_383
+# Converting a longer integer, and back, takes quadratic time.
+_LONGEST_INT_TEXT = 4000
+_CONSTANTS = {None: "null", True: "true", False: "false"}
+
+sys.set_int_max_str_digits(_MOST_WHOLE_DIGITS)
 
 
 class Number(float):
@@ -27,8 +35,7 @@ class Number(float):
 
 
 def _integer(text: str) -> int | Number:
-    """Converting a very long one, and back, takes quadratic time."""
-    return int(text) if len(text) < 4000 else Number(text)
+    return int(text) if len(text) < _LONGEST_INT_TEXT else Number(text)
 
 
 loads = json.JSONDecoder(parse_float=Number, parse_int=_integer).decode
@@ -38,10 +45,13 @@ def dumps(value: Any) -> str:
     """Compact JSON. The json module would write a Number as the float nearest to it."""
     if isinstance(value, str):
         return encode_basestring(value)
+    if value is None or isinstance(value, bool):
+        return _CONSTANTS[value]
     if isinstance(value, dict):
-        return f"{{{','.join([f'{encode_basestring(k)}:{dumps(v)}' for k, v in value.items()])}}}"
+        members = [f"{encode_basestring(key)}:{dumps(member)}" for key, member in value.items()]
+        return "{" + ",".join(members) + "}"
     if isinstance(value, list):
-        return f"[{','.join(map(dumps, value))}]"
+        return "[" + ",".join(map(dumps, value)) + "]"
     if isinstance(value, Number):
         return value.text
     return str(value) if type(value) is int else json.dumps(value)
@@ -59,15 +69,45 @@ def did_you_mean(word: str, known: Collection[str]) -> str:
 def refuse_unknown(payload: Payload, known: frozenset[str]) -> None:
     if not known.issuperset(payload):
         key = min(payload.keys() - known)
-        remedy = did_you_mean(key, known) or f"; the keys are {', '.join(sorted(known))}"
-        raise BadInput(f"unknown key {key[:200]!r}{remedy}")
+        remedy = suggestion(key, known) or f"the keys are {', '.join(sorted(known))}"
+        raise BadInput(f"unknown key {key[:QUOTED_NAME]!r}", remedy)
 
 
 def text_at(payload: Payload, key: str) -> str:
     """The value of a required key: text, and not empty."""
-    value = payload.get(key)
+    if key not in payload:
+        raise BadInput(f"{key!r} is required")
+    value = payload[key]
     if not value or not isinstance(value, str):
-        raise BadInput(
-            f"{key!r} " + ("must be text, not empty" if key in payload else "is required")
-        )
+        raise BadInput(f"{key!r} must be text, not empty")
     return value
+
+
+def check_storable(field: str, value: Any, depth: int = 1) -> None:
+    """What PostgreSQL cannot even read would fail a whole batch, and name no job."""
+    if isinstance(value, str):
+        if not _is_storable_text(value):
+            raise BadInput("holds NUL or text that is not valid UTF-8", field=field)
+    elif isinstance(value, dict | list):
+        if depth > DEEPEST:
+            raise BadInput(f"nested deeper than {DEEPEST} levels", field=field)
+        members = [*value.keys(), *value.values()] if isinstance(value, dict) else value
+        for member in members:
+            check_storable(field, member, depth + 1)
+    elif isinstance(value, Number):
+        if not _is_storable_number(Decimal(value.text)):
+            problem = f"JSON has no place for the number {value.text[:QUOTED_VALUE]}"
+            raise BadInput(problem, field=field)
+    elif not isinstance(value, int | None):
+        raise BadInput("JSON has no dates or times", f"put {value} in quotes", field=field)
+
+
+def _is_storable_text(text: str) -> bool:
+    return "\0" not in text and (text.isascii() or text.encode(errors="ignore").decode() == text)
+
+
+def _is_storable_number(number: Decimal) -> bool:
+    if not number.is_finite():
+        return False
+    decimals = -int(number.as_tuple().exponent)
+    return decimals <= _MOST_DECIMALS and number.adjusted() < _MOST_WHOLE_DIGITS

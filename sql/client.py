@@ -45,6 +45,13 @@ class _SecondsLoader(Loader):
         )
 
 
+def interval_text(seconds: float) -> str:
+    """As hours:minutes:seconds, since PostgreSQL 14 refuses over 68 years of bare seconds."""
+    minutes, rest = divmod(seconds, MINUTE)
+    hours, minutes = divmod(int(minutes), HOUR // MINUTE)
+    return f"{hours}:{minutes}:{rest:f}"
+
+
 class _ExactJsonLoader(Loader):
     def load(self, data: Buffer) -> Any:
         return loads(str(data, "utf-8"))

@@ -1,28 +1,30 @@
 """Acting on jobs: pause, resume, remove, fire, cancel, freeze and thaw."""
 
-from interfaces.commands import definition, history, output
-from interfaces.commands.command import (
-    Args,
-    Commands,
-    Connection,
-    Row,
-    add_command,
-    connect,
-    poll,
-    rows,
-)
-from interfaces.commands.watching import NO_DAEMON, situation
-from jobs.errors import BadInput
+from collections.abc import Callable
+
+from interfaces.commands import output, records
+from interfaces.commands.command import Args, Commands, add_command
+from interfaces.commands.connection import connect, poll
+from interfaces.commands.status import NO_DAEMON
+from interfaces.lookup import existing_job, no_such_job, require_known
+from jobs.errors import Faults
 from sql import Unusable
+from sql.store.database import Database
+from sql.store.firings import FiringRecord
+from sql.store.jobs import JobStore
+
+_MISSING_LISTED = 10
+_OUTCOME_POLL_SECONDS = 0.05
+_QUIET_POLL_SECONDS = 0.1
 
 
 def register(commands: Commands) -> None:
-    for name, summary in (
-        ("pause", "stop jobs from firing on their schedules"),
-        ("resume", "let paused jobs fire again, from their next occurrence"),
-        ("remove", "remove jobs; their firings and versions stay"),
+    for name, run, summary in (
+        ("pause", pause, "stop jobs from firing on their schedules"),
+        ("resume", resume, "let paused jobs fire again, from their next occurrence"),
+        ("remove", remove, "remove jobs; their firings and versions stay"),
     ):
-        parser = add_command(commands, name, change, summary, f"scheduler {name} reindex rollup")
+        parser = add_command(commands, name, run, summary, f"scheduler {name} reindex rollup")
         parser.add_argument("words", metavar="NAME", nargs="+")
 
     parser = add_command(
@@ -54,41 +56,57 @@ def register(commands: Commands) -> None:
     )
 
 
-def change(args: Args) -> None:
+def pause(args: Args) -> None:
+    _change(args, JobStore.pause, "Paused")
+
+
+def resume(args: Args) -> None:
+    _change(args, JobStore.resume, "Resumed")
+
+
+def remove(args: Args) -> None:
+    _change(args, JobStore.remove, "Removed")
+
+
+def _change(args: Args, change: Callable[[JobStore, list[str]], None], done: str) -> None:
     """All of the named jobs or none. In order of name, so that two writers cannot deadlock."""
     names = sorted(set(args.words))
-    with connect(args) as conn:
-        if missing := rows(conn, "missing_names", names=names):
-            problems = [str(definition.no_such_job(conn, row["name"])) for row in missing[:10]]
-            raise BadInput("\n".join([*problems, *["Nothing changed."] * (len(names) > 1)]))
-        rows(conn, f"{args.command}_jobs", names=names)
-    output.say(f"{args.command.title()}d {', '.join(names)}.")
+    with connect(args) as db:
+        if missing := db.jobs.missing(names):
+            faults = [no_such_job(db.jobs, name) for name in missing[:_MISSING_LISTED]]
+            raise Faults(faults, "Nothing changed." if len(names) > 1 else "")
+        change(db.jobs, names)
+    output.say(f"{done} {', '.join(names)}.")
 
 
 def fire(args: Args) -> int:
-    def outcome(conn: Connection) -> Row | None:
-        found = rows(conn, "one_firing", name=args.name, id=asked["id"])
-        return found[0] if found and found[0]["status"] != "running" else None
+    def outcome(db: Database) -> FiringRecord | None:
+        firing = db.firings.find(args.name, firing_id)
+        return firing if firing and firing.status != "running" else None
 
-    with connect(args) as conn:
-        definition.stored(conn, args.name)
-        [asked] = rows(conn, "fire_job", name=args.name)
-        if not situation(conn)["daemons"]:
-            output.say(NO_DAEMON, f"Firing {asked['id']} waits for it, within the job's grace.")
-        firing = poll(args, conn, 0.05, outcome) if args.wait else None
+    with connect(args) as db:
+        existing_job(db.jobs, args.name)
+        firing_id = db.firings.fire(args.name)
+        if not db.status.situation().daemons:
+            output.say(NO_DAEMON, f"Firing {firing_id} waits for it, within the job's grace.")
+        if args.wait:
+            firing = poll(args, db, outcome, every=_OUTCOME_POLL_SECONDS)
+            if args.json:
+                output.json(firing._asdict())
+            else:
+                records.print_record("outcome", firing)
+            return 0 if firing.status == "succeeded" else 1
     if args.json:
-        output.json(firing or asked)
-    elif firing:
-        history.describe("outcome", firing)
+        output.json({"id": firing_id})
     else:
-        output.say(f"Asked for firing {asked['id']}; `scheduler history` will have its outcome.")
-    return int(firing is not None and firing["status"] != "succeeded")
+        output.say(f"Asked for firing {firing_id}; `scheduler history` will have its outcome.")
+    return 0
 
 
 def cancel(args: Args) -> None:
-    with connect(args) as conn:
-        definition.require_known(conn, args.name)
-        count = rows(conn, "cancel_job", name=args.name)[0]["firings"]
+    with connect(args) as db:
+        require_known(db.jobs, args.name)
+        count = db.firings.cancel(args.name)
     if count:
         output.say(f"Asked {output.counted(count, 'firing')} of {args.name} to stop.")
     else:
@@ -96,32 +114,35 @@ def cancel(args: Args) -> None:
 
 
 def freeze(args: Args) -> None:
-    def quiet(conn: Connection) -> bool | None:
-        now = situation(conn)
-        if now["running"] and not now["daemons"]:
-            raise Unusable(
-                "frozen, but firings are recorded as running and no daemon is alive to close "
-                "them; start one with `scheduler run`"
-            )
-        # A manual firing starts in a freeze too.
-        busy = now["running"] + (now["requested"] if now["daemons"] else 0)
-        output.progress(f"waiting for {output.counted(busy, 'firing')}" if busy else "")
-        return None if busy else True
-
-    with connect(args) as conn:
-        rows(conn, "freeze")
+    with connect(args) as db:
+        db.status.freeze()
         output.say("Frozen: nothing fires on its schedule until `scheduler thaw`.")
         if args.wait:
-            poll(args, conn, 0.1, quiet)
+            poll(args, db, _quiet, every=_QUIET_POLL_SECONDS)
             output.say("Nothing is running.")
-        elif running := situation(conn)["running"]:
+        elif running := db.status.situation().running:
             output.say(f"Still running: {output.counted(running, 'firing')}; --wait waits.")
 
 
+def _quiet(db: Database) -> bool | None:
+    """True once nothing runs or is about to, and until then None."""
+    situation = db.status.situation()
+    if situation.running and not situation.daemons:
+        raise Unusable(
+            "frozen, but firings are recorded as running and no daemon is alive to close them",
+            "start one with `scheduler run`",
+        )
+    busy = situation.running
+    if situation.daemons:
+        busy += situation.requested  # a manual firing starts in a freeze too
+    output.progress(f"waiting for {output.counted(busy, 'firing')}" if busy else "")
+    return None if busy else True
+
+
 def thaw(args: Args) -> None:
-    with connect(args) as conn:
-        frozen = situation(conn)["frozen_at"]
-        rows(conn, "thaw")
+    with connect(args) as db:
+        frozen = db.status.situation().frozen_at
+        db.status.thaw()
     output.say(
         "Thawed: jobs go on from their next occurrences." if frozen else "It was not frozen."
     )

@@ -3,19 +3,16 @@
 import sys
 
 from interfaces.commands import output
-from interfaces.commands.command import (
-    Args,
-    Commands,
-    add_command,
-    connect,
-    rows,
-)
+from interfaces.commands.command import Args, Commands, add_command
+from interfaces.commands.connection import connect
 from interfaces.commands.times import span
 from jobs.errors import BadInput
-from sql import QUERIES
+from sql.store.admin import Queue
 
 # HS256 asks for a key as long as its hash, and one captured token gives a short key away.
-_KEY_LENGTHS = range(32, 1025)
+_SHORTEST_KEY = 32
+_LONGEST_KEY = 1024
+_KEY_INPUT = _LONGEST_KEY + len("\r\n") + 1  # enough to tell that a key is too long
 _LEVELS = {
     "read": "read every job, payloads included, and every firing",
     "manage": "define and run jobs. A job runs as the daemon, so this role now has all of the "
@@ -53,36 +50,44 @@ def register(commands: Commands) -> None:
 
 
 def create_queue(args: Args) -> None:
-    with connect(args) as conn:
-        new = rows(conn, "create_queue", name=args.name)[0]["new"]
+    with connect(args) as db:
+        new = db.admin.create_queue(args.name)
     output.say(f"Created queue {args.name}." if new else f"Queue {args.name} exists already.")
 
 
 def list_queues(args: Args) -> None:
-    with connect(args) as conn:
-        queues = rows(conn, "list_queues")
+    with connect(args) as db:
+        queues = db.admin.queues()
     if args.json:
-        output.json(queues)
+        output.json([queue._asdict() for queue in queues])
     elif queues:
-        ages = ["" if q["oldest_age"] is None else span(q["oldest_age"]) for q in queues]
-        cells = [(q["queue"], str(q["depth"]), age) for q, age in zip(queues, ages, strict=True)]
-        output.table(("queue", "depth", "oldest"), cells, cut=("queue",))
+        output.table(("queue", "depth", "oldest"), map(_cells, queues), cut=("queue",))
     else:
         output.say("No queues yet; `scheduler queue create NAME` makes one.")
+
+
+def _cells(queue: Queue) -> list[str]:
+    return [
+        queue.queue,
+        str(queue.depth),
+        "" if queue.oldest_age is None else span(queue.oldest_age),
+    ]
 
 
 def _new_key() -> str:
     from getpass import getpass
 
     try:
-        key = getpass("New key: ") if sys.stdin.isatty() else sys.stdin.read(_KEY_LENGTHS.stop + 2)
+        key = getpass("New key: ") if sys.stdin.isatty() else sys.stdin.read(_KEY_INPUT)
     except (UnicodeError, EOFError):
         key = ""
     key = key.rstrip("\r\n")
-    if len(key) not in _KEY_LENGTHS or not key.isprintable() or key != key.strip():
+    if not _SHORTEST_KEY <= len(key) <= _LONGEST_KEY or not key.isprintable() or key != key.strip():
         raise BadInput(
-            "key: must be one line of 32 to 1,024 printable characters with no space around it; "
-            "`openssl rand -hex 32` makes one"
+            f"must be one line of {_SHORTEST_KEY} to {_LONGEST_KEY:,} printable characters "
+            "with no space around it",
+            "`openssl rand -hex 32` makes one",
+            field="key",
         )
     return key
 
@@ -91,21 +96,19 @@ def receiver_key(args: Args) -> None:
     from handlers.nats_publish import check_receiver
 
     check_receiver(args.name)
-    with connect(args) as conn:
+    with connect(args) as db:
         if args.set:
-            # Bound by the server, so that the key is in no statement's text.
-            conn.execute(QUERIES["set_receiver_key"], {"name": args.name, "key": _new_key()})
-            return output.say(
-                f"Replaced the key of {args.name}; the next request is signed with it."
-            )
-        [found] = rows(conn, "receiver_key", name=args.name)
+            db.admin.set_receiver_key(args.name, _new_key())
+            output.say(f"Replaced the key of {args.name}; the next request is signed with it.")
+            return
+        key = db.admin.receiver_key(args.name)
     if args.json:
-        output.json(found)
+        output.json({"receiver": args.name, "key": key})
     else:
-        output.line(found["key"])
+        output.line(key)
 
 
 def grant(args: Args) -> None:
-    with connect(args) as conn:
-        rows(conn, "grant_access", role=args.role, level=args.level)
+    with connect(args) as db:
+        db.admin.grant(args.role, args.level)
     output.say(f"{args.role} may now {_LEVELS[args.level]}.")

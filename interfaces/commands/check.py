@@ -9,7 +9,8 @@ import psycopg
 
 import sql
 from interfaces.commands import output
-from interfaces.commands.command import Args, Commands, add_command, database_url, require_schema
+from interfaces.commands.command import Args, Commands, add_command, database_url
+from interfaces.commands.connection import require_schema
 from interfaces.commands.output import counted
 from interfaces.commands.times import span
 from jobs.durations import parse_duration
@@ -91,8 +92,7 @@ def _read_health(args: Args) -> Health:
 
 
 def _explained(kind: str, error: BadInput | Unusable) -> Problem:
-    problem = f"{error.field}: {error.problem}" if error.field else error.problem
-    return Problem(CRITICAL, kind, problem, error.remedy or "see `scheduler check --help`")
+    return Problem(CRITICAL, kind, error.cause, error.remedy or "see `scheduler check --help`")
 
 
 def _database_problem(error: psycopg.Error) -> Problem:

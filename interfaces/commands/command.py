@@ -1,29 +1,34 @@
-"""What commands share: their options, their settings and their way to the database."""
+"""What commands share: their options, their settings and the database that these name."""
 
 import argparse
 import os
-import sys
 import textwrap
-import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import psycopg
 
 import sql
-from interfaces.commands import output
 from jobs.errors import BadInput
-from jobs.payload import loads
-from sql import QUERIES, Unusable, schema
+from jobs.text import one_line
+from sql import Unusable
 
-T = TypeVar("T")
+_HELP_WIDTH = 79
+_LARGEST_COUNT = 2**31 - 1  # PostgreSQL's integer
+_USUAL_LIMIT = 50
+
 Args = argparse.Namespace
-Connection = psycopg.Connection[Any]
-Row = dict[str, Any]
 if TYPE_CHECKING:
     Commands = argparse._SubParsersAction[Any]
 else:
     Commands = argparse._SubParsersAction
+
+
+class Unreachable(Unusable):
+    """libpq's own words end with a question, so the remedy gets a line of its own."""
+
+    def __str__(self) -> str:
+        return f"{self.problem}\n{self.remedy}"
 
 
 def add_command(
@@ -40,7 +45,7 @@ def add_command(
     parser: argparse.ArgumentParser = commands.add_parser(
         name,
         help=summary,
-        description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}.", 79),
+        description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}.", _HELP_WIDTH),
         epilog=f"example:\n{textwrap.indent(example, '  ')}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -57,7 +62,7 @@ def add_setting(
     parser: argparse._ActionsContainer, option: str, metavar: str, help: str, variable: str = ""
 ) -> None:
     """An option that `environment` turns into a variable: --log-format, SCHEDULER_LOG_FORMAT."""
-    variable = variable or f"SCHEDULER_{option[2:].upper().replace('-', '_')}"
+    variable = variable or "SCHEDULER_" + option.removeprefix("--").upper().replace("-", "_")
     parser.add_argument(
         option,
         dest=variable,
@@ -76,7 +81,7 @@ def add_servers(parser: argparse.ArgumentParser) -> None:
 
 def count(text: str) -> int:
     """The type of an option that counts from 1."""
-    if not (text.isascii() and text.isdigit() and 0 < int(text) < 2**31):
+    if not (text.isascii() and text.isdigit() and 0 < int(text) <= _LARGEST_COUNT):
         raise argparse.ArgumentTypeError("must be a whole number, 1 or more")
     return int(text)
 
@@ -84,7 +89,12 @@ def count(text: str) -> int:
 def add_limit(parser: argparse.ArgumentParser) -> None:
     """Sets `limit`, to None for all."""
     parser.add_argument(
-        "-n", "--limit", metavar="N", type=count, default=50, help="list at most N (50)"
+        "-n",
+        "--limit",
+        metavar="N",
+        type=count,
+        default=_USUAL_LIMIT,
+        help="list at most N (%(default)s)",
     )
     parser.add_argument("--all", dest="limit", action="store_const", const=None, help="list all")
 
@@ -106,7 +116,8 @@ def environment(args: Args) -> dict[str, str]:
     if all(env.get(name) for name in rivals):
         raise BadInput(
             "--database-url (SCHEDULER_DATABASE_URL) and --local (SCHEDULER_LOCAL) "
-            "name two databases; give one"
+            "name two databases",
+            "give one",
         )
     return env
 
@@ -120,57 +131,11 @@ def database_url(args: Args) -> str:
     return env.get("SCHEDULER_DATABASE_URL", "").strip()
 
 
-def reach(url: str, option: str = "--database-url or SCHEDULER_DATABASE_URL") -> Connection:
+def reach(
+    url: str, option: str = "--database-url or SCHEDULER_DATABASE_URL"
+) -> psycopg.Connection[Any]:
     try:
         return sql.connect(url, "scheduler command")
     except psycopg.OperationalError as error:
-        cause = " ".join(str(error).split())
-        raise Unusable(f"cannot reach the database: {cause}\nName it with {option}.") from None
-
-
-def connect(args: Args) -> Connection:
-    """An autocommit connection to a database whose schema is this program's."""
-    conn = reach(database_url(args))
-    try:
-        version = schema.installed(conn)
-    except psycopg.errors.InsufficientPrivilege:
-        return conn  # a role with only `queue`; the server refuses what else it may not do
-    require_schema(version, f"database {conn.info.dbname!r}")
-    return conn
-
-
-def require_schema(version: int, database: str = "the database") -> None:
-    if problem := schema.too_new(version):
-        raise Unusable(problem)
-    if version < schema.VERSION:
-        state = "an older schema" if version else "no scheduler schema"
-        raise Unusable(f"{database} has {state}", "run `scheduler init`")
-
-
-def rows(conn: Connection, query: str, /, **params: object) -> list[Row]:
-    """The rows of a named query, by way of JSON: numbers stay unrounded, instants are ISO 8601."""
-    text = QUERIES["as_json"].format(query=QUERIES[query].removesuffix(";"))
-    cursor = psycopg.ClientCursor(conn).execute(text, params)
-    while cursor.nextset():
-        pass
-    return [loads(row) for (row,) in cursor.fetchall()]
-
-
-def poll(args: Args, conn: Connection, pause: float, ask: Callable[[Connection], T | None]) -> T:
-    """Ask until there is an answer, through a restart of the database too."""
-    while True:
-        try:
-            if (answer := ask(conn)) is not None:
-                return answer
-        except psycopg.OperationalError:
-            if not conn.closed:
-                raise
-            output.say("Lost the database; waiting for it.")
-        if not output.flush():  # --watch and --follow end with their reader
-            sys.exit(0)
-        time.sleep(pause)
-        while conn.closed:
-            try:
-                conn = reach(database_url(args))
-            except (Unusable, BadInput):  # --local finds no server while it is down
-                time.sleep(1)
+        problem = f"cannot reach the database: {one_line(error)}"
+        raise Unreachable(problem, f"Name it with {option}.") from None

@@ -1,25 +1,28 @@
 """Jobs in git: apply and export."""
 
 import gc
-import time
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import NamedTuple
 
-from interfaces.commands import definition, jobs_file, output
-from interfaces.commands.command import (
-    Args,
-    Commands,
-    Connection,
-    Row,
-    add_command,
-    add_unchecked,
-    connect,
-    environment,
-    rows,
-)
+from interfaces import validation
+from interfaces.commands import jobs_file, output
+from interfaces.commands.command import Args, Commands, add_command, add_unchecked, environment
+from interfaces.commands.connection import connect
 from interfaces.commands.output import Styled
-from jobs.errors import BadInput
-from scheduler import parse_schedule
+from jobs.drafts import Draft
+from jobs.errors import QUOTED_NAME, BadInput
+from jobs.fields import exported
+from sql.store.jobs import JobStore
+
+_EXPORT_DEPTH = 4  # the file, its jobs, a job's fields and its payload's keys each get lines
+
+
+class Plan(NamedTuple):
+    added: list[str]
+    modified: dict[str, list[str]]  # the fields that differ
+    removed: list[str]
+    unchanged: list[str]
 
 
 def register(commands: Commands) -> None:
@@ -51,66 +54,65 @@ def register(commands: Commands) -> None:
     )
 
 
-def _pruned(conn: Connection, globs: list[str], kept: set[str]) -> list[str]:
-    names = rows(conn, "job_names")[0]["names"] if globs else []
-    return [n for n in names if n not in kept and any(fnmatchcase(n, glob) for glob in globs)]
-
-
 def apply(args: Args) -> None:
     gc.disable()  # all that it builds lives until the exit
-    jobs = jobs_file.load(args.file)
-    with connect(args) as conn, conn.transaction():
-        definition.Reviewer(conn, environment(args), args.unchecked).review(jobs)
-        if faults := [f"job {job.name[:200]!r}: {fault}" for job in jobs for fault in job.faults]:
-            output.say(*faults)
-            raise BadInput(f"{args.file}: {output.counted(len(faults), 'fault')}; nothing changed")
-        added = [job.name for job in jobs if not job.version]
-        changed = {job.name: job.changes for job in jobs if job.version and job.changes}
-        unchanged = [job.name for job in jobs if not job.changes]
-        removed = _pruned(conn, args.prune, {job.name for job in jobs})
+    drafts = jobs_file.load(args.file)
+    with connect(args) as db, db.transaction():
+        validator = validation.Validator(db.jobs, environment(args), unchecked=args.unchecked)
+        validator.validate(drafts, output.job_progress("checking"))
+        _refuse_faults(args.file, drafts)
+        plan = _plan(db.jobs, drafts, args.prune)
         if not args.dry_run:
-            definition.write(conn, jobs)
-            if removed:
-                rows(conn, "remove_jobs", names=removed)
-
+            validation.store(db.jobs, drafts, output.job_progress("writing"))
+            if plan.removed:
+                db.jobs.remove(plan.removed)
     if args.json:
-        plan = {"added": added, "modified": changed, "removed": removed, "unchanged": unchanged}
-        output.json({"changed": len(unchanged) < len(jobs) + len(removed), **plan})
+        changed = bool(plan.added or plan.modified or plan.removed)
+        output.json({"changed": changed, **plan._asdict()})
     else:
-        for name in added:
-            output.line(Styled(f"+ {name}", "green"))
-        for name, fields in changed.items():
-            output.line(Styled(f"~ {name}", "yellow"), f": {', '.join(fields)}")
-        for name in removed:
-            output.line(Styled(f"- {name}", "red"))
-        output.line(
-            f"{len(added)} added, {len(changed)} changed, {len(removed)} removed, "
-            f"{len(unchanged)} unchanged"
-        )
+        _print(plan)
     if args.dry_run:
         output.say("This was a dry run; nothing changed.")
 
 
-def _exported(job: Row) -> Row:
-    # With `active` true in the file, applying it would resume a job that was paused since.
-    unsaid = {"active": True, "timeout": "none", "description": None}
-    fields = definition.written(job)
-    return {k: v for k, v in fields.items() if k not in unsaid or v != unsaid[k]}
+def _refuse_faults(path: str, drafts: list[Draft]) -> None:
+    faults = [
+        f"job {draft.name[:QUOTED_NAME]!r}: {fault}" for draft in drafts for fault in draft.faults
+    ]
+    if faults:
+        output.say(*faults)
+        raise BadInput(output.counted(len(faults), "fault"), "nothing changed", field=path)
+
+
+def _plan(jobs: JobStore, drafts: list[Draft], globs: list[str]) -> Plan:
+    kept = {draft.name for draft in drafts}
+    others = [name for name in jobs.names() if name not in kept] if globs else []
+    return Plan(
+        added=[draft.name for draft in drafts if not draft.version],
+        modified={draft.name: draft.changes for draft in drafts if draft.version and draft.changes},
+        removed=[name for name in others if any(fnmatchcase(name, glob) for glob in globs)],
+        unchanged=[draft.name for draft in drafts if not draft.changes],
+    )
+
+
+def _print(plan: Plan) -> None:
+    for name in plan.added:
+        output.line(Styled(f"+ {name}", "green"))
+    for name, fields in plan.modified.items():
+        output.line(Styled(f"~ {name}", "yellow"), f": {', '.join(fields)}")
+    for name in plan.removed:
+        output.line(Styled(f"- {name}", "red"))
+    output.line(
+        f"{len(plan.added)} added, {len(plan.modified)} changed, {len(plan.removed)} removed, "
+        f"{len(plan.unchanged)} unchanged"
+    )
 
 
 def export(args: Args) -> None:
-    with connect(args) as conn:
-        jobs = rows(conn, "stored_jobs", name=None)
-    output.json({"jobs": {job["name"]: _exported(job) for job in jobs}}, depth=4)
-    refusal = cache(_refusal)  # many jobs share a schedule
+    with connect(args) as db:
+        jobs = db.jobs.all()
+    output.json({"jobs": {job.name: exported(job.definition) for job in jobs}}, depth=_EXPORT_DEPTH)
+    schedule_fault = cache(validation.schedule_fault)  # many jobs share a schedule
     for job in jobs:
-        if why := refusal(job["schedule"], job["timezone"]):
-            output.say(f"Take job {job['name']!r} out before applying this elsewhere: {why}")
-
-
-def _refusal(schedule: str, zone: str) -> str | None:
-    try:
-        parse_schedule(schedule, zone).first(time.time())
-    except BadInput as error:
-        return str(error)
-    return None
+        if fault := schedule_fault(job.definition["schedule"], job.definition["timezone"]):
+            output.say(f"Take job {job.name!r} out before applying this elsewhere: {fault}")

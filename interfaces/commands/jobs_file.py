@@ -6,19 +6,19 @@ from collections import Counter
 from decimal import Decimal
 from typing import Any
 
-from interfaces.commands import definition
-from interfaces.commands.command import Row
-from jobs.errors import BadInput
-from jobs.payload import Number
+from jobs.drafts import Draft, read_draft
+from jobs.errors import QUOTED_NAME, QUOTED_VALUE, BadInput
+from jobs.payload import DEEPEST, Number
 
-LIMIT = 64 << 20
+_LARGEST_MIB = 64
+_LARGEST_BYTES = _LARGEST_MIB * 1024 * 1024
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"{key[:200]!r} is given twice")
+        raise ValueError(f"{key[:QUOTED_NAME]!r} is given twice")
     return members
 
 
@@ -27,7 +27,7 @@ def _number(text: str) -> Number:
     try:
         return Number(str(Decimal(text)))
     except ArithmeticError:
-        raise ValueError(f"the number {text[:40]} is out of range") from None
+        raise ValueError(f"the number {text[:QUOTED_VALUE]} is out of range") from None
 
 
 def parse_json(text: str) -> Any:
@@ -39,18 +39,18 @@ def parse_json(text: str) -> Any:
 def _text(path: str) -> str:
     try:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-            data = file.read(LIMIT + 1)
-        if len(data) > LIMIT:
-            raise BadInput(f"{path}: larger than 64 MiB; split it")
+            data = file.read(_LARGEST_BYTES + 1)
+        if len(data) > _LARGEST_BYTES:
+            raise BadInput(f"larger than {_LARGEST_MIB} MiB", "split it", field=path)
         return data.decode("utf-8-sig")
     except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}") from None
+        raise BadInput(str(error.strerror), field=path) from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+        raise BadInput(f"line {line} is not UTF-8", "save the file as UTF-8", field=path) from None
 
 
-def load(path: str) -> list[definition.Job]:
+def load(path: str) -> list[Draft]:
     """Its jobs, each with its own faults. A file that cannot be read as a whole is refused."""
     import tomllib
 
@@ -59,19 +59,24 @@ def load(path: str) -> list[definition.Job]:
     try:
         document = parse_json(text) if is_json else tomllib.loads(text, parse_float=_number)
     except ValueError as error:
-        raise BadInput(f"{path}: not valid {'JSON' if is_json else 'TOML'}: {error}") from None
+        language = "JSON" if is_json else "TOML"
+        raise BadInput(f"not valid {language}: {error}", field=path) from None
     except RecursionError:
-        raise BadInput(f"{path}: nested deeper than 50 levels") from None
+        raise BadInput(f"nested deeper than {DEEPEST} levels", field=path) from None
 
     form = '{"jobs": {"NAME": {...}}}' if is_json else "[jobs.NAME]"
+    remedy = f"write each job as {form}"
     if isinstance(document, dict) and (unknown := document.keys() - {"jobs"}):
-        raise BadInput(f"{path}: unknown key {min(unknown)[:200]!r}; write each job as {form}")
+        raise BadInput(f"unknown key {min(unknown)[:QUOTED_NAME]!r}", remedy, field=path)
     # Even to mean "none", the table must be there: with --prune, an empty file would remove all.
     if not isinstance(document, dict) or not isinstance(document.get("jobs"), dict):
-        raise BadInput(f"{path}: has no table of jobs; write each job as {form}")
-    return [
-        definition.read(name, fields)
-        if isinstance(fields, dict)
-        else definition.Job(name, {}, [f"must be a table of fields; write {form}"], {"name"})
-        for name, fields in document["jobs"].items()
-    ]
+        raise BadInput("has no table of jobs", remedy, field=path)
+    return [_draft(name, fields, form) for name, fields in document["jobs"].items()]
+
+
+def _draft(name: str, fields: Any, form: str) -> Draft:
+    if isinstance(fields, dict):
+        return read_draft(name, fields)
+    draft = Draft(name)
+    draft.refuse("name", BadInput("must be a table of fields", f"write {form}"))
+    return draft

@@ -12,16 +12,17 @@ import psycopg
 
 from interfaces.commands import output
 from interfaces.commands.command import Args, Commands, add_servers
-from jobs.errors import BadInput
-from jobs.payload import did_you_mean
+from jobs.errors import BadInput, suggestion
 from scheduler import VERSION
 from sql import Unusable
 
 # Each has register(commands). The order is that of --help.
 GROUPS = (
     "run",
-    "jobs",
-    "watching",
+    "defining",
+    "next",
+    "status",
+    "show",
     "history",
     "acting",
     "files",
@@ -31,6 +32,8 @@ GROUPS = (
     "check",
 )
 
+_FAILED, _BAD_INPUT = 1, 2  # exit codes
+_SIGNALLED = 128  # plus the signal, as in a shell
 # SQLSTATEs with which our functions, or the server, refuse what the user typed.
 _REFUSALS = ("22", "42704", "55000")
 _OWNER_ONLY = ("init", "run", "grant", "receiver-key")
@@ -45,11 +48,12 @@ class Parser(argparse.ArgumentParser):
         super().exit(status, message)
 
     def error(self, message: str) -> NoReturn:
-        if wrong := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
-            close = did_you_mean(wrong[1], re.findall(r"[\w-]+", wrong[2]))
-            message = message[: wrong.end(1) + 1] + close if close else message
+        if wrong := re.match(r"(.*invalid choice: '(.*)') \(choose from (.*)\)", message):
+            problem, word, choices = wrong.groups()
+            if close := suggestion(word, re.findall(r"[\w-]+", choices)):
+                message = f"{problem}; {close}"
         output.say(f"{self.prog}: {_SECRET.sub('...', message)}", f"See `{self.prog} --help`.")
-        sys.exit(2)
+        sys.exit(_BAD_INPUT)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -79,11 +83,11 @@ def _take_extra(args: Args, word: str) -> None:
     if getattr(args, "set", False):
         args.parser.error("too many arguments; --set reads the key from standard input")
     if word.startswith("-"):
-        option = word.partition("=")[0] if word.startswith("--") else word[:2]
+        option = word.partition("=")[0] if word.startswith("--") else word[: len("-x")]
         known = re.findall(r"--[\w-]+", args.parser.format_usage())
         if option in known:
             args.parser.error(f"put {option} after the command")
-        args.parser.error(f"unknown option {option}{did_you_mean(option, known)}")
+        args.parser.error(str(BadInput(f"unknown option {option}", suggestion(option, known))))
     if "words" not in args:
         args.parser.error("too many arguments; quote what has spaces or *")
     args.words = [*args.words, word]  # argparse ends a list of words at the first option
@@ -95,7 +99,8 @@ def _refuse_misplaced_password(args: Args) -> None:
     if args.command in ("add", "edit"):  # a payload's values may hold one
         given["words"] = [word.partition("=")[0] for word in args.words]
     for key in given.keys() - {"source", "description"}:
-        for word in given[key] if isinstance(given[key], list) else [given[key]]:
+        words = given[key] if isinstance(given[key], list) else [given[key]]
+        for word in words:
             if isinstance(word, str) and _HAS_PASSWORD.match(word):
                 args.parser.error("an argument is a connection string; put its option before it")
 
@@ -107,21 +112,21 @@ def run(argv: list[str]) -> int:
         output.flush()
         return code
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return _SIGNALLED + signal.SIGINT
     except BadInput as error:
-        return _fail(2, str(error))
+        return _fail(_BAD_INPUT, str(error))
     except UnicodeEncodeError:
-        return _fail(2, "an argument is not valid UTF-8")
+        return _fail(_BAD_INPUT, "an argument is not valid UTF-8")
     except psycopg.errors.InsufficientPrivilege as error:
         remedy = "the schema's owner gives access with `scheduler grant ROLE read|manage|queue`"
         if args.command in _OWNER_ONLY:
             remedy = "connect as the schema's owner"
-        return _fail(1, f"{error.diag.message_primary}; {remedy}")
+        return _fail(_FAILED, f"{error.diag.message_primary}; {remedy}")
     except psycopg.Error as error:
         refused = (error.sqlstate or "").startswith(_REFUSALS)
-        return _fail(2 if refused else 1, error.diag.message_primary or str(error))
+        return _fail(_BAD_INPUT if refused else _FAILED, error.diag.message_primary or str(error))
     except (Unusable, OSError) as error:
-        return _fail(1, str(error))
+        return _fail(_FAILED, str(error))
 
 
 def _fail(code: int, message: str) -> int:

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TextIO
 
@@ -14,7 +14,10 @@ from jobs.text import printable
 
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _GAP = "  "
+_LABEL_WIDTH = 13
 _ROOMY = 24  # a name or an error gets this much before a column that may be dropped gets any
+_CRAMPED = 12  # and this much before any other column is cut
+_NARROWEST = 2  # a character and the ellipsis
 _NAMES = ("job", "queue")  # cut in the middle: long names tend to share their start
 _unread: set[TextIO] = set()
 
@@ -28,7 +31,9 @@ Text = str | Styled | list[Styled]
 
 
 def _parts(text: Text) -> list[Styled]:
-    parts = [Styled(text)] if isinstance(text, str) else text if isinstance(text, list) else [text]
+    if isinstance(text, str):
+        return [Styled(printable(text))]
+    parts = text if isinstance(text, list) else [text]
     return [Styled(printable(part.text), part.style) for part in parts]
 
 
@@ -59,11 +64,14 @@ def flush() -> bool:
 
 
 def _write(parts: list[Styled], colour: bool) -> None:
-    painted = (
-        f"\033[{_STYLES[s]}m{text}\033[0m" if colour and s and text.strip() else text
-        for text, s in parts
-    )
-    verbatim("".join(painted).rstrip(" ") + "\n")
+    texts = [_painted(part) if colour else part.text for part in parts]
+    verbatim("".join(texts).rstrip(" ") + "\n")
+
+
+def _painted(part: Styled) -> str:
+    if not part.style or not part.text.strip():
+        return part.text
+    return f"\033[{_STYLES[part.style]}m{part.text}\033[0m"
 
 
 def _colour() -> bool:
@@ -77,8 +85,11 @@ def line(*texts: Text) -> None:
 
 def labelled(label: str, text: Text) -> None:
     """One value of a record. Its further lines are aligned with its first."""
-    for each in text.replace("\r\n", "\n").split("\n") if isinstance(text, str) else [text]:
-        line(Styled(f"{label:<13} ", "bold"), each.expandtabs() if isinstance(each, str) else each)
+    lines = [text]
+    if isinstance(text, str):
+        lines = [each.expandtabs() for each in text.replace("\r\n", "\n").split("\n")]
+    for each in lines:
+        line(Styled(f"{label:<{_LABEL_WIDTH}} ", "bold"), each)
         label = ""
 
 
@@ -95,6 +106,13 @@ def progress(text: str) -> None:
         print(f"\r{text}\033[K", end="", file=sys.stderr, flush=True)
 
 
+def job_progress(doing: str) -> Callable[[int, int], None]:
+    def tell(done: int, total: int) -> None:
+        progress(f"{doing} {done:,} of {total:,} jobs" if done < total else "")
+
+    return tell
+
+
 def clear() -> None:
     print("\033[H\033[J", end="")
 
@@ -102,9 +120,9 @@ def clear() -> None:
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
-    return sum(
-        (unicodedata.east_asian_width(c) in "WF") + (not unicodedata.combining(c)) for c in text
-    )
+    wide = sum(1 for character in text if unicodedata.east_asian_width(character) in ("W", "F"))
+    combining = sum(1 for character in text if unicodedata.combining(character))
+    return len(text) + wide - combining
 
 
 def _head(text: str, room: int) -> str:
@@ -161,7 +179,7 @@ def _squeeze(widths: dict[str, int], drop: Sequence[str], cut: Sequence[str]) ->
     for heading in drop:
         if excess(_ROOMY) > 0:
             del widths[heading]
-    for headings, narrowest in ((cut, _ROOMY // 2), (widths, 2)):
+    for headings, narrowest in ((cut, _CRAMPED), (widths, _NARROWEST)):
         shrinkable = [heading for heading in headings if heading in widths]
         while shrinkable and excess() > 0:
             widest = max(shrinkable, key=widths.__getitem__)
@@ -171,7 +189,7 @@ def _squeeze(widths: dict[str, int], drop: Sequence[str], cut: Sequence[str]) ->
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def json(value: Any, depth: int = 1) -> None:
@@ -189,6 +207,10 @@ def _indented(value: Any, depth: int, margin: str) -> str:
         return dumps(value)
     inner = margin + "  "
     if isinstance(value, list):
-        return f"[{','.join(inner + _indented(v, depth - 1, inner) for v in value)}{margin}]"
-    members = (f"{inner}{dumps(k)}: {_indented(v, depth - 1, inner)}" for k, v in value.items())
-    return f"{{{','.join(members)}{margin}}}"
+        members = [inner + _indented(member, depth - 1, inner) for member in value]
+        return "[" + ",".join(members) + margin + "]"
+    members = [
+        f"{inner}{dumps(key)}: {_indented(member, depth - 1, inner)}"
+        for key, member in value.items()
+    ]
+    return "{" + ",".join(members) + margin + "}"

@@ -4,28 +4,38 @@ import time
 from datetime import UTC, datetime, tzinfo
 
 from jobs.durations import DAY, HOUR, MINUTE, parse_duration
-from jobs.errors import BadInput
+from jobs.errors import QUOTED_VALUE, BadInput
 from jobs.instants import read_instant
 from jobs.zones import parse_zone
 from scheduler import Schedule
 
+PREVIEWED = 3  # how many of a job's next occurrences are printed
+
+_MILLISECOND = 0.001
+_ROUNDS_TO_A_SECOND = 0.9995
+_TENTHS_BELOW_SECONDS = 10
+_ROUNDS_TO_TWO = 1.95  # a unit is used from two of it: 90s says more than 2m
 _UNITS = (("d", DAY), ("h", HOUR), ("m", MINUTE), ("s", 1))
 _EARLIEST, _LATEST = 0, datetime(9001, 1, 1, tzinfo=UTC).timestamp()
 
 
 def span(seconds: float) -> str:
     """Roughly: 12ms, 4.5s, 4m, 2h."""
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.{int(seconds < 0.001)}f}ms"
-    if seconds < 10:
+    if seconds < _MILLISECOND:
+        return f"{seconds / _MILLISECOND:.1f}ms"
+    if seconds < _ROUNDS_TO_A_SECOND:
+        return f"{seconds / _MILLISECOND:.0f}ms"
+    if seconds < _TENTHS_BELOW_SECONDS:
         return f"{seconds:.2g}s"
-    unit, size = next((unit, size) for unit, size in _UNITS if seconds >= 1.95 * size)
+    unit, size = next((unit, size) for unit, size in _UNITS if seconds >= _ROUNDS_TO_TWO * size)
     return f"{seconds / size:.0f}{unit}"
 
 
 def relative(instant: str) -> str:
     ahead = round(datetime.fromisoformat(instant).timestamp() - time.time())
-    return f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago" if ahead else "now"
+    if ahead == 0:
+        return "now"
+    return f"in {span(ahead)}" if ahead > 0 else f"{span(-ahead)} ago"
 
 
 def stamp(instant: str, zone: str | None = None, *, brief: bool = False) -> str:
@@ -46,7 +56,8 @@ def occurrences(schedule: Schedule, after: float, most: int) -> list[str]:
     """In ISO 8601, with the offset of the schedule's zone."""
     found: list[str] = []
     while len(found) < most and (at := schedule.after(after)) is not None:
-        found.append(datetime.fromtimestamp(after := at, schedule.zone).isoformat())
+        found.append(datetime.fromtimestamp(at, schedule.zone).isoformat())
+        after = at
     return found
 
 
@@ -55,7 +66,7 @@ def parse_instant(field: str, text: str, zone: tzinfo | None = None) -> float:
     instant = read_instant(text, zone)
     if instant is None or not _EARLIEST <= instant < _LATEST:
         raise BadInput(
-            f"{text[:40]!r} is no instant from 1970 to 9000",
+            f"{text[:QUOTED_VALUE]!r} is no instant from 1970 to 9000",
             "write it like 2030-03-01T03:00 or 2030-03-01T03:00+01:00",
             field=field,
         )
@@ -69,4 +80,7 @@ def parse_past(field: str, text: str) -> float:
     try:
         return time.time() - parse_duration(field, text.removesuffix("ago"))
     except BadInput as error:
-        raise BadInput(f"{error}; or give an instant such as 2030-03-01T03:00") from None
+        remedy = "or give an instant such as 2030-03-01T03:00"
+        if error.remedy:
+            remedy = f"{error.remedy}; {remedy}"
+        raise BadInput(error.problem, remedy, field=field) from None

@@ -22,15 +22,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psycopg
-from psycopg.sql import quote
 
 from interfaces.host.programs import find_program, server_account
 from jobs.errors import BadInput
-from sql import QUERIES, Unusable, connect, schema
+from sql import Unusable, connect, schema
+from sql.store.local import setup_script
 
 SETTINGS = "scheduler.env"
-PATIENCE = 120  # seconds for a server to start or stop; crash recovery can be slow
+_START_SECONDS = 120  # crash recovery can be slow
+_STOP_SECONDS = 30
+_LOCK_SECONDS = 1
+_POLL_SECONDS = 0.02
+_LOG_LINES_QUOTED = 3
+_ANY_PORT = 0
+_PRIVATE_FOLDER, _PRIVATE_FILE = 0o700, 0o600
 _PR_SET_PDEATHSIG = 1
+_SETTINGS_TEXT = re.compile(
+    r"PGPORT=(?P<pg_port>\d+)\n.*PGPASSWORD=(?P<pg_password>\w+)\n"
+    r".*:(?P<nats_password>\w+)@127\.0\.0\.1:(?P<nats_port>\d+)\n",
+    re.DOTALL,
+)
 
 
 class Access(NamedTuple):
@@ -42,12 +53,25 @@ class Access(NamedTuple):
     nats_password: str
 
     @classmethod
+    def new(cls) -> "Access":
+        return cls(
+            pg_port=_ANY_PORT,
+            pg_password=secrets.token_hex(),
+            nats_port=_ANY_PORT,
+            nats_password=secrets.token_hex(),
+        )
+
+    @classmethod
     def read(cls, folder: Path) -> "Access | None":
         with suppress(FileNotFoundError):
             text = (folder / SETTINGS).read_text()
-            pattern = r"PGPORT=(\d+)\n.*PGPASSWORD=(\w+)\n.*:(\w+)@127\.0\.0\.1:(\d+)\n"
-            if found := re.search(pattern, text, re.DOTALL):
-                return cls(int(found[1]), found[2], int(found[4]), found[3])
+            if found := _SETTINGS_TEXT.search(text):
+                return cls(
+                    pg_port=int(found["pg_port"]),
+                    pg_password=found["pg_password"],
+                    nats_port=int(found["nats_port"]),
+                    nats_password=found["nats_password"],
+                )
         return None
 
     def script(self) -> str:
@@ -82,8 +106,8 @@ def find(dir: str) -> dict[str, str]:
         if _wait(settled) and _is_locked(folder / SETTINGS) and (access := Access.read(folder)):
             return access.variables()
     except OSError as error:
-        raise BadInput(f"--local: cannot read {dir}: {error.strerror}") from None
-    raise BadInput(f"no local servers run in {dir}; start them: scheduler run --local {dir}")
+        raise BadInput(f"cannot read {dir}: {error.strerror}", field="--local") from None
+    raise BadInput(f"no local servers run in {dir}", f"start them: scheduler run --local {dir}")
 
 
 class Servers:
@@ -96,7 +120,7 @@ class Servers:
         self.running: dict[str, subprocess.Popen[bytes]] = {}
         self.variables: dict[str, str] = {}
 
-    def death(self) -> str | None:
+    def death(self) -> Unusable | None:
         """Why one of them is gone, if it is."""
         gone = [name for name, process in self.running.items() if process.poll() is not None]
         return self._trouble(gone[0], "has stopped") if gone else None
@@ -105,8 +129,10 @@ class Servers:
         # After a kill -9, the last daemon's servers may still be shutting down.
         for name in ("postgres", "nats"):
             if not _wait(lambda: not _is_locked(self.folder / name)):  # noqa: B023
-                raise Unusable(f"--local: an earlier server still uses {self.folder / name}")
-        old = Access.read(self.folder) or Access(0, secrets.token_hex(), 0, secrets.token_hex())
+                raise Unusable(
+                    f"an earlier server still uses {self.folder / name}", field="--local"
+                )
+        old = Access.read(self.folder) or Access.new()
         with _reserve(old.pg_port) as pg_port, _reserve(old.nats_port) as nats_port:
             access = old._replace(pg_port=pg_port, nats_port=nats_port)
             settings = self._write(SETTINGS, access.script())
@@ -118,7 +144,6 @@ class Servers:
 
     def _prepare_postgres(self, password: str) -> None:
         """A new cluster gets its name only when it is complete, so an interrupted one is redone."""
-        script = QUERIES["local_password"].format(password=quote(password))
         new = not (self.folder / "postgres").exists()
         name = "postgres.new" if new else "postgres"
         if new:
@@ -129,9 +154,8 @@ class Servers:
                 # The superuser gets no password, so nobody can log in as it.
                 logins = "--auth-local=reject", "--auth-host=scram-sha-256", "--username=postgres"
                 self._run("initdb", data, *logins, "--encoding=UTF8", "--no-locale")
-                script = f"{QUERIES['local_create']}\n{script}"
             quiet = "--exit_on_error=on", "--log_min_error_statement=panic"
-            self._run("postgres", data, *quiet, "postgres", script=script)
+            self._run("postgres", data, *quiet, "postgres", script=setup_script(password, new=new))
         (self.folder / name).rename(self.folder / "postgres")
 
     def _start_postgres(self, access: Access, connections: int) -> None:
@@ -174,14 +198,14 @@ class Servers:
 
     def _await(self, program: str, ready: Callable[[], bool]) -> None:
         if not _wait(lambda: bool(self.death()) or ready()) or self.death():
-            raise Unusable(self.death() or self._trouble(program, "does not answer"))
+            raise self.death() or self._trouble(program, "does not answer")
 
     def _run(self, program: str, data: int, *options: str, script: str = "") -> None:
         mode = ["--single"] if script else []
         process = self._launch(program, [data], *mode, "-D", _path(data), *options)
         process.communicate(f"{script}\n".encode())
         if process.returncode:
-            raise Unusable(self._trouble(program, "failed"))
+            raise self._trouble(program, "failed")
 
     def _launch(self, program: str, fds: list[int], *options: str) -> subprocess.Popen[bytes]:
         prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
@@ -207,14 +231,15 @@ class Servers:
         self.stack.callback(_stop, process)
         return process
 
-    def _trouble(self, program: str, what: str) -> str:
+    def _trouble(self, program: str, what: str) -> Unusable:
         log = self.folder / f"{program}.log"
-        last = log.read_text(errors="replace").strip().splitlines()[-3:]
-        return "\n".join([f"--local: {program} {what}; the end of {log}:", *last])
+        last = log.read_text(errors="replace").strip().splitlines()[-_LOG_LINES_QUOTED:]
+        where_to_look = "\n".join([f"the end of {log}:", *last])
+        return Unusable(f"{program} {what}", where_to_look, field="--local")
 
     def _data_folder(self, name: str, stack: ExitStack) -> int:
         """Opened and locked. A server inherits the descriptor, and the lock with it."""
-        (self.folder / name).mkdir(0o700, exist_ok=True)
+        (self.folder / name).mkdir(_PRIVATE_FOLDER, exist_ok=True)
         fd = stack.enter_context(_opened(self.folder / name))
         fcntl.flock(fd, fcntl.LOCK_EX)
         self._hand_over(fd)
@@ -226,7 +251,7 @@ class Servers:
 
     def _write(self, name: str, text: str) -> int:
         path = self.folder / name
-        path.touch(0o600)
+        path.touch(_PRIVATE_FILE)
         path.write_text(text)
         return self.stack.enter_context(_opened(path))
 
@@ -235,30 +260,36 @@ class Servers:
 def serve(dir: str, connections: int) -> Iterator[Servers]:
     """Run the servers, with the schema installed. Call it before any thread is started."""
     if sys.platform != "linux":
-        raise BadInput("--local needs Linux; name your servers with --database-url and --nats")
+        raise BadInput("--local needs Linux", "name your servers with --database-url and --nats")
     for program in ("initdb", "postgres", "nats-server"):
         find_program(program)
     folder = Path(os.path.expanduser(dir)).absolute()
     with ExitStack() as stack:
         servers = Servers(folder, stack)
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
             _own(folder, stack.enter_context(_opened(folder)))
         except OSError as error:
-            raise BadInput(f"--local: cannot use {dir} as a folder: {error.strerror}") from None
+            raise BadInput(
+                f"cannot use {dir} as a folder: {error.strerror}", field="--local"
+            ) from None
         servers.start(connections)
         yield servers
 
 
 def _own(folder: Path, fd: int) -> None:
     if os.fstat(fd).st_uid != os.geteuid():
-        raise BadInput(f"--local: {folder} belongs to another user; name a folder of your own")
+        raise BadInput(
+            f"{folder} belongs to another user", "name a folder of your own", field="--local"
+        )
     # It tries for a moment, since `find` takes the lock in passing.
-    if not _wait(lambda: _lock(fd, fcntl.LOCK_EX), 1):
-        raise BadInput(f"--local: a daemon already runs in {folder}; stop it, or name another")
+    if not _wait(lambda: _lock(fd, fcntl.LOCK_EX), _LOCK_SECONDS):
+        raise BadInput(
+            f"a daemon already runs in {folder}", "stop it, or name another", field="--local"
+        )
     if (names := os.listdir(fd)) and SETTINGS not in names:
-        raise BadInput(f"--local: {folder} holds other files; name a new or empty folder")
-    os.fchmod(fd, 0o700)
+        raise BadInput(f"{folder} holds other files", "name a new or empty folder", field="--local")
+    os.fchmod(fd, _PRIVATE_FOLDER)
 
 
 def _path(fd: int) -> str:
@@ -294,22 +325,22 @@ def _reserve(wanted: int) -> Iterator[int]:
     try:
         holder = socket.create_server(("127.0.0.1", wanted))
     except OSError:
-        holder = socket.create_server(("127.0.0.1", 0))
+        holder = socket.create_server(("127.0.0.1", _ANY_PORT))
     with holder:
         yield holder.getsockname()[1]
 
 
-def _wait(condition: Callable[[], bool], seconds: float = PATIENCE) -> bool:
+def _wait(condition: Callable[[], bool], seconds: float = _START_SECONDS) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.02)
+        time.sleep(_POLL_SECONDS)
     return True
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
     process.send_signal(signal.SIGINT)
-    if not _wait(lambda: process.poll() is not None, 30):
+    if not _wait(lambda: process.poll() is not None, _STOP_SECONDS):
         process.kill()
         process.wait()

@@ -17,7 +17,7 @@ def find_program(name: str) -> str:
     path = [os.environ.get("PATH", ""), *sorted(folders, key=lambda f: (len(f), f), reverse=True)]
     found = shutil.which(name, path=os.pathsep.join([*path, "/usr/sbin"]))
     if not found:
-        raise BadInput(f"{name} is not installed; {_INSTALL}")
+        raise BadInput(f"{name} is not installed", _INSTALL)
     return os.path.abspath(found)
 
 
@@ -29,7 +29,7 @@ def server_account() -> dict[str, Any]:
         account = pwd.getpwnam("postgres")
     except KeyError:
         raise BadInput(
-            "PostgreSQL refuses to run as root, and there is no postgres account; "
-            f"run this as an ordinary user, or {_INSTALL}"
+            "PostgreSQL refuses to run as root, and there is no postgres account",
+            f"run this as an ordinary user, or {_INSTALL}",
         ) from None
     return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}

@@ -8,47 +8,69 @@ RETURN coalesce(length(name) BETWEEN 1 AND 200 AND name COLLATE "C" !~ CASE
     WHEN getdatabaseencoding() IN ('UTF8', 'LATIN1') THEN '[\x01-\x1f\x7f-\x9f]'
     ELSE '[\x01-\x1f\x7f]' END, false);
 
--- Every rule that a definition breaks, each as 'field: problem'.
-CREATE OR REPLACE FUNCTION scheduler.job_faults(
-    name text, schedule text, action text, payload jsonb, timezone text, timeout interval,
-    grace interval
-) RETURNS text[] LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION scheduler.broken_rules(j scheduler.job)
+RETURNS TABLE (field text, problem text, remedy text) LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    known_zone boolean := timezone = 'UTC';
+    not_a_name CONSTANT text := 'use 1 to 200 characters, none of them a control character';
+    shortest CONSTANT interval := '1 millisecond';
+    longest CONSTANT interval := '36525 days';
+    out_of_range CONSTANT text := 'must be between 1 ms and 100 years';
+    largest_payload CONSTANT integer := 1024 * 1024;
+    quoted_zone CONSTANT integer := 60;
+    bad_schedule CONSTANT text := scheduler.schedule_fault(coalesce(j.schedule, '') COLLATE "default");
 BEGIN
-    IF known_zone IS NOT TRUE THEN
-        known_zone := EXISTS (SELECT FROM scheduler.time_zone z WHERE z.name = timezone)
-                   OR EXISTS (SELECT FROM pg_timezone_names z WHERE z.name = timezone);
+    IF NOT scheduler.is_name(j.name) THEN
+        RETURN QUERY VALUES ('name', not_a_name, '');
     END IF;
-    RETURN array_remove(ARRAY[
-        CASE WHEN NOT scheduler.is_name(name)
-             THEN 'name: use 1 to 200 characters, none of them a control character' END,
-        'schedule: ' || scheduler.schedule_fault(coalesce(schedule, '')),
-        CASE WHEN NOT scheduler.is_name(action)
-             THEN 'action: use 1 to 200 characters, none of them a control character' END,
-        CASE WHEN jsonb_typeof(payload) IS DISTINCT FROM 'object'
-             THEN 'payload: must be a JSON object'
-             WHEN octet_length(payload::text) > 1048576
-             THEN 'payload: larger than 1 MiB'
-             WHEN payload @? 'strict $.**{50} ? (@.type() == "object" || @.type() == "array")'
-             THEN 'payload: nested deeper than 50 levels' END,
-        CASE WHEN NOT known_zone
-             THEN format('timezone: unknown zone %L; use an IANA name such as Europe/Berlin',
-                         left(timezone, 60)) END,
-        CASE WHEN timeout NOT BETWEEN '1 millisecond' AND '36525 days'
-             THEN 'timeout: must be between 1 ms and 100 years' END,
-        CASE WHEN grace NOT BETWEEN '1 millisecond' AND '36525 days'
-             THEN 'grace: must be between 1 ms and 100 years' END
-    ], NULL);
+    IF bad_schedule IS NOT NULL THEN
+        RETURN QUERY VALUES ('schedule', bad_schedule, '');
+    END IF;
+    IF NOT scheduler.is_name(j.action) THEN
+        RETURN QUERY VALUES ('action', not_a_name, '');
+    END IF;
+    IF jsonb_typeof(j.payload) IS DISTINCT FROM 'object' THEN
+        RETURN QUERY VALUES ('payload', 'must be a JSON object', '');
+    ELSIF octet_length(j.payload::text) > largest_payload THEN
+        RETURN QUERY VALUES ('payload', 'larger than 1 MiB', '');
+    ELSIF j.payload @? 'strict $.**{50} ? (@.type() == "object" || @.type() == "array")' THEN
+        RETURN QUERY VALUES ('payload', 'nested deeper than 50 levels', '');
+    END IF;
+    -- An IF of its own, so that the usual zone costs no query.
+    IF j.timezone IS DISTINCT FROM 'UTC' THEN
+        IF NOT EXISTS (SELECT FROM scheduler.time_zone z WHERE z.name = j.timezone)
+           AND NOT EXISTS (SELECT FROM pg_timezone_names z WHERE z.name = j.timezone) THEN
+            RETURN QUERY VALUES ('timezone', format('unknown zone %L', left(j.timezone, quoted_zone)),
+                                 'use an IANA name such as Europe/Berlin');
+        END IF;
+    END IF;
+    IF j.timeout NOT BETWEEN shortest AND longest THEN
+        RETURN QUERY VALUES ('timeout', out_of_range, '');
+    END IF;
+    IF j.grace NOT BETWEEN shortest AND longest THEN
+        RETURN QUERY VALUES ('grace', out_of_range, '');
+    END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION scheduler.keep_version(j scheduler.job, removed boolean) RETURNS void
-LANGUAGE plpgsql AS $$
+-- What put_job would make of each definition in a JSON array, in order: the stored version (0 if
+-- none), the fields that differ, and the broken rules (null if none). What is unchanged breaks none.
+CREATE OR REPLACE FUNCTION scheduler.job_faults(definitions json)
+RETURNS TABLE (version integer, changes text[], faults json)
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
+DECLARE
+    wanted scheduler.job;
+    old scheduler.job;
 BEGIN
-    INSERT INTO scheduler.job_versions
-    VALUES (j.name, j.schedule, j.timezone, j.action, j.payload, j.active, j.timeout, j.overlap,
-            j.grace, j.description, j.version, removed);
-    NOTIFY scheduler;
+    FOR wanted IN SELECT * FROM json_populate_recordset(NULL::scheduler.job, definitions) LOOP
+        SELECT * INTO old FROM scheduler.job j WHERE j.name = wanted.name;
+        version := coalesce(old.version, 0);
+        changes := scheduler.changed_fields(old, wanted);
+        faults := NULL;
+        IF changes <> '{}' THEN
+            SELECT json_agg(rule) INTO faults FROM scheduler.broken_rules(wanted) rule;
+        END IF;
+        RETURN NEXT;
+    END LOOP;
 END $$;
 
 CREATE OR REPLACE FUNCTION scheduler.existing_job(job_name text, to_change boolean) RETURNS scheduler.job
@@ -67,95 +89,114 @@ BEGIN
     RETURN j;
 END $$;
 
+-- Returns its version, or null if another transaction has just taken the name.
+CREATE OR REPLACE FUNCTION scheduler.create_job(wanted scheduler.job) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    recent_firings CONSTANT integer := 100;
+BEGIN
+    -- A name that was removed goes on counting its versions, and repeats no occurrence.
+    wanted.version := 1 + coalesce((SELECT v.version FROM scheduler.job_versions v
+                                    WHERE v.name = wanted.name ORDER BY v.version DESC LIMIT 1), 0);
+    wanted.active := coalesce(wanted.active, true);
+    IF NOT scheduler.insert_job(wanted) THEN
+        RETURN NULL;
+    END IF;
+    IF wanted.version > 1 THEN
+        UPDATE scheduler.job j SET last_claimed = (
+            SELECT max(scheduled_for) FROM (
+                SELECT f.scheduled_for FROM scheduler.firings f
+                WHERE f.job_name BETWEEN wanted.name AND wanted.name AND NOT f.manual
+                ORDER BY f.job_name DESC, f.id DESC LIMIT recent_firings) AS recent)
+        WHERE j.name = wanted.name;
+    END IF;
+    PERFORM scheduler.keep_version(wanted, false);
+    RETURN wanted.version;
+END $$;
+
+-- The caller has locked the old row. Returns the new version.
+CREATE OR REPLACE FUNCTION scheduler.change_job(old scheduler.job, wanted scheduler.job) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    changes CONSTANT text[] := scheduler.changed_fields(old, wanted);
+BEGIN
+    IF changes = '{}' THEN
+        RETURN old.version;
+    END IF;
+    wanted.version := old.version + 1;
+    wanted.active := coalesce(wanted.active, old.active);
+    PERFORM scheduler.update_job(wanted, rescheduled => changes && '{schedule,timezone,active}');
+    PERFORM scheduler.keep_version(wanted, false);
+    RETURN wanted.version;
+END $$;
+
+-- put_job, for a definition that is a row. Only its name and its fields are read.
+CREATE OR REPLACE FUNCTION scheduler.define_job(wanted scheduler.job, if_version integer) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    faults text;
+    old scheduler.job;
+    new_version integer;
+BEGIN
+    SELECT string_agg(concat_ws('; ', field || ': ' || problem, nullif(remedy, '')), '; ')
+    INTO faults FROM scheduler.broken_rules(wanted);
+    IF faults IS NOT NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE = faults;
+    END IF;
+    WHILE new_version IS NULL LOOP
+        SELECT * INTO old FROM scheduler.job j WHERE j.name = wanted.name FOR UPDATE;
+        IF if_version <> coalesce(old.version, 0) THEN
+            RAISE object_not_in_prerequisite_state USING MESSAGE = CASE
+                WHEN if_version = 0 THEN format('a job named %L already exists', wanted.name)
+                WHEN old.version IS NULL THEN format('no job named %L', wanted.name)
+                ELSE format('job %L is at version %s, not %s', wanted.name, old.version, if_version) END;
+        END IF;
+        IF wanted.schedule COLLATE "default" ~* '^\s*@at\s'
+           AND scheduler.changed_fields(old, wanted) && '{schedule,timezone}' THEN
+            PERFORM scheduler.refuse_past(wanted.schedule COLLATE "default", wanted.timezone);
+        END IF;
+        IF old.version IS NULL THEN
+            new_version := scheduler.create_job(wanted);
+        ELSE
+            new_version := scheduler.change_job(old, wanted);
+        END IF;
+    END LOOP;
+    RETURN new_version;
+END $$;
+
 -- Creates or replaces a job and returns its version. if_version => 0 means "must not exist".
+-- A new field's argument goes last, so that calls by position keep their meaning.
 CREATE OR REPLACE FUNCTION scheduler.put_job(
     name text, schedule text, action text, payload jsonb DEFAULT '{}', timezone text DEFAULT 'UTC',
     active boolean DEFAULT NULL, timeout interval DEFAULT NULL, overlap boolean DEFAULT false,
     grace interval DEFAULT '1 hour', description text DEFAULT NULL, if_version integer DEFAULT NULL
 ) RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
-#variable_conflict use_variable
 DECLARE
-    faults CONSTANT text[] :=
-        scheduler.job_faults(name, schedule, action, payload, timezone, timeout, grace);
-    old scheduler.job;
-    new scheduler.job;
-    rescheduled boolean;
+    wanted scheduler.job;
 BEGIN
-    IF faults <> '{}' THEN
-        RAISE invalid_parameter_value USING MESSAGE = array_to_string(faults, '; ');
-    END IF;
-    overlap := coalesce(overlap, false);
-    LOOP
-        SELECT * INTO old FROM scheduler.job j WHERE j.name = name FOR UPDATE;
-        IF if_version <> coalesce(old.version, 0) THEN
-            RAISE object_not_in_prerequisite_state USING MESSAGE = CASE
-                WHEN if_version = 0 THEN format('a job named %L already exists', name)
-                WHEN old.version IS NULL THEN format('no job named %L', name)
-                ELSE format('job %L is at version %s, not %s', name, old.version, if_version) END;
-        END IF;
-        rescheduled := (old.schedule, old.timezone) IS DISTINCT FROM (schedule, timezone);
-        IF rescheduled AND schedule ~* '^\s*@at\s' THEN
-            PERFORM scheduler.refuse_past(schedule, timezone);
-        END IF;
-        EXIT WHEN old.version IS NOT NULL;
-
-        -- A name that was removed goes on counting its versions, and repeats no occurrence.
-        INSERT INTO scheduler.job AS j (name, schedule, timezone, action, payload, active, timeout,
-                                        overlap, grace, description, pending, version)
-        VALUES (name, schedule, timezone, action, payload, coalesce(active, true), timeout,
-                overlap, grace, description, coalesce(active, true),
-                coalesce((SELECT v.version FROM scheduler.job_versions v WHERE v.name = name
-                          ORDER BY v.version DESC LIMIT 1), 0) + 1)
-        ON CONFLICT ON CONSTRAINT job_pkey DO NOTHING RETURNING * INTO new;
-        CONTINUE WHEN NOT FOUND;
-        IF new.version > 1 THEN
-            UPDATE scheduler.job j SET last_claimed = (
-                SELECT max(scheduled_for) FROM (
-                    SELECT f.scheduled_for FROM scheduler.firings f
-                    WHERE f.job_name BETWEEN name AND name AND NOT f.manual
-                    ORDER BY f.job_name DESC, f.id DESC LIMIT 100) AS recent)
-            WHERE j.name = name;
-        END IF;
-        PERFORM scheduler.keep_version(new, false);
-        RETURN new.version;
-    END LOOP;
-
-    active := coalesce(active, old.active);
-    rescheduled := rescheduled OR active <> old.active;
-    -- Payloads are compared as text: as jsonb, 1.0 equals 1.00, yet they are sent differently.
-    IF NOT rescheduled AND (action, payload::text, timeout, overlap, grace, description)
-        IS NOT DISTINCT FROM
-        (old.action, old.payload::text, old.timeout, old.overlap, old.grace, old.description)
-    THEN
-        RETURN old.version;
-    END IF;
-    UPDATE scheduler.job j
-    SET schedule = schedule, timezone = timezone, action = action, payload = payload,
-        active = active, timeout = timeout, overlap = overlap, grace = grace,
-        description = description, version = j.version + 1,
-        planned_from = CASE WHEN rescheduled THEN clock_timestamp() ELSE j.planned_from END,
-        pending = CASE WHEN rescheduled THEN active ELSE j.pending END,
-        next_at = CASE WHEN NOT rescheduled THEN j.next_at END,
-        invalid = CASE WHEN NOT rescheduled THEN j.invalid END
-    WHERE j.name = name RETURNING * INTO new;
-    PERFORM scheduler.keep_version(new, false);
-    RETURN new.version;
+    wanted.name := name;
+    wanted.schedule := schedule;
+    wanted.action := action;
+    wanted.payload := payload;
+    wanted.timezone := timezone;
+    wanted.active := active;
+    wanted.timeout := timeout;
+    wanted.overlap := overlap IS TRUE;
+    wanted.grace := grace;
+    wanted.description := description;
+    RETURN scheduler.define_job(wanted, if_version);
 END $$;
 
 CREATE OR REPLACE FUNCTION scheduler.set_active(job_name text, wanted boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    j scheduler.job := scheduler.existing_job(job_name, true);
+    old CONSTANT scheduler.job := scheduler.existing_job(job_name, true);
+    j scheduler.job := old;
 BEGIN
-    -- Not through put_job(): a job that breaks a rule must still be easy to pause.
-    IF j.active <> wanted THEN
-        UPDATE scheduler.job
-        SET active = wanted, version = version + 1, planned_from = clock_timestamp(),
-            pending = wanted, next_at = NULL, invalid = NULL
-        WHERE name = job_name RETURNING * INTO j;
-        PERFORM scheduler.keep_version(j, false);
-    END IF;
+    j.active := wanted;
+    -- Not through define_job(): a job that breaks a rule must still be easy to pause.
+    PERFORM scheduler.change_job(old, j);
 END $$;
 
 CREATE OR REPLACE FUNCTION scheduler.pause(name text) RETURNS void
@@ -193,9 +234,9 @@ BEGIN
                                  jsonb_build_object('statement', statement));
     END IF;
     -- What this call has no argument for is kept: a new statement must not move to another database.
-    RETURN scheduler.put_job(name, schedule, old.action,
-                             old.payload || jsonb_build_object('statement', statement), old.timezone,
-                             old.active, old.timeout, old.overlap, old.grace, old.description);
+    old.schedule := schedule;
+    old.payload := old.payload || jsonb_build_object('statement', statement);
+    RETURN scheduler.define_job(old, if_version => NULL);
 END $$;
 
 CREATE OR REPLACE FUNCTION scheduler.unschedule(name text) RETURNS boolean

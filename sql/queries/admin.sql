@@ -4,14 +4,14 @@
 SELECT scheduler_mq.create_queue(%(name)s) AS new;
 
 -- name: list_queues
-SELECT queue, depth, date_part('epoch', oldest_age) AS oldest_age, created_at
+SELECT queue, depth, oldest_age, created_at
 FROM scheduler_mq.queues ORDER BY queue;
 
 -- name: receiver_key
-SELECT %(name)s::text AS receiver, scheduler.key_for(%(name)s) AS key;
+SELECT scheduler.key_for(%(name)s) AS key;
 
 -- name: set_receiver_key
-INSERT INTO scheduler.receiver_key VALUES (%(name)s, %(key)s)
+INSERT INTO scheduler.receiver_key (receiver, key) VALUES (%(name)s, %(key)s)
 ON CONFLICT (receiver) DO UPDATE SET key = excluded.key;
 
 -- name: grant_access

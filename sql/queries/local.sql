@@ -5,4 +5,4 @@ CREATE ROLE scheduler LOGIN;
 CREATE DATABASE scheduler OWNER scheduler;
 
 -- name: local_password
-ALTER ROLE scheduler PASSWORD {password};
+ALTER ROLE scheduler PASSWORD %(password)s;

@@ -12,7 +12,7 @@ SELECT current_user AS role, row_security_active('cron.job') AS hidden,
            false) AS may_alter;
 
 -- name: pg_cron_timezone
-SELECT current_setting('cron.timezone', true) AS timezone;
+SELECT coalesce(current_setting('cron.timezone', true), '') AS timezone;
 
 -- name: pg_cron_jobs
 -- Whole rows: the columns differ between versions.
@@ -28,8 +28,8 @@ WHERE v.description IN (SELECT unnest(%(descriptions)s::text[]))
 ORDER BY v.name;
 
 -- name: which_server
-SELECT pg_postmaster_start_time() AS started_at, current_setting('port')::integer AS port,
-       current_database() AS database;
+SELECT %(address)s::text AS address, pg_postmaster_start_time() AS started_at,
+       current_setting('port')::integer AS port, current_database() AS database;
 
 -- name: daemon_identity
 -- The role that owns the scheduler's tables, and the databases that it may connect to.

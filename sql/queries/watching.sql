@@ -31,17 +31,12 @@ FROM shown,
                      (array_agg(ended_at ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_at
               FROM (SELECT id, status, ended_at FROM scheduler.firings
                     WHERE job_name BETWEEN shown.name AND shown.name
-                    ORDER BY job_name DESC, id DESC LIMIT 20) f) r
+                    ORDER BY job_name DESC, id DESC LIMIT %(outcomes)s) f) r
 ORDER BY shown.troubled DESC, shown.name;
 
 -- name: job_state
 SELECT state, next_at, running, invalid_reason, last_success_at
 FROM scheduler.job_status WHERE name = %(name)s;
-
--- name: job_changes
-SELECT version, changed_at, changed_by, removed, schedule, timezone, action, payload, active,
-       date_part('epoch', timeout) AS timeout, overlap, date_part('epoch', grace) AS grace, description
-FROM scheduler.job_versions WHERE name = %(name)s ORDER BY version DESC LIMIT %(limit)s;
 
 -- name: job_firings
 -- The newest first. Time filters only the first "read", or too few matches would have it read all.
@@ -94,6 +89,6 @@ SELECT pg_snapshot_xmin(pg_current_snapshot())::text::bigint AS oldest_transacti
        ARRAY(SELECT id FROM scheduler.firings WHERE ended_at IS NULL
              UNION ALL SELECT id FROM scheduler.fire_requests) AS unfinished,
        ARRAY(SELECT to_json(seen) FROM seen
-             WHERE status <> 'running' AND %(wanted)s AND job_name = coalesce(%(name)s, job_name)
+             WHERE status <> 'running' AND %(records)s AND job_name = coalesce(%(name)s, job_name)
                AND (NOT %(failed)s OR status <> 'succeeded')
              ORDER BY ended_at, id) AS firings;

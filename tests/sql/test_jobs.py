@@ -1,12 +1,17 @@
 """A job's fields, its versions, and what a change does to its next occurrence."""
 
 import json
+import random
 from datetime import UTC, timedelta
 from zoneinfo import ZoneInfo
 
 import psycopg
 import pytest
 
+from jobs.drafts import read_draft
+from jobs.fields import DEFAULTS, FIELDS
+from sql import QUERIES, connect
+from sql.store.database import Database
 from tests.support.servers import wait_for
 from tests.support.staging import (
     AT_THE_GATE,
@@ -41,6 +46,59 @@ def test_the_defaults(live):
     [job] = live.rows("SELECT * FROM scheduler.jobs WHERE name = 'defaults'")
     assert (job.timezone, job.payload, job.active, job.timeout) == ("UTC", {}, True, None)
     assert (job.overlap, job.grace, job.version) == (False, timedelta(hours=1), 1)
+
+
+def test_python_and_sql_agree_on_the_fields_and_their_defaults(live):
+    live.rows("SELECT scheduler.put_job('agreed', '@yearly', 'any')")
+    given = {"schedule": "@yearly", "action": "any", "active": True}
+    with Database(connect(live.url)) as stores:
+        assert stores.jobs.find("agreed").definition == DEFAULTS | given
+        assert stores.jobs.versions("agreed", limit=1)[0].definition == DEFAULTS | given
+    assert [name for name in FIELDS if f"{name} => {name}" not in QUERIES["put_jobs"]] == []
+
+
+def test_a_review_foretells_what_put_job_does(db):
+    choices = {
+        "schedule": ["@daily", "@hourly"],
+        "timezone": ["UTC", "Asia/Tokyo"],
+        "action": ["one", "two"],
+        "payload": [{}, {"n": 1}],
+        "active": [None, True, False],
+        "timeout": ["none", "1d", "24h", "0.001s"],
+        "overlap": [False, True],
+        "grace": ["none", "59.999999s", "36525d"],
+        "description": [None, "", "why"],
+    }
+    chance = random.Random(1)
+    given = {name: values[0] for name, values in choices.items()}
+    with Database(connect(db.url)) as stores:
+        stores.jobs.put([read_draft("j", given)])
+        for name in chance.choices(list(choices), k=200):
+            given[name] = chance.choice(choices[name])
+            draft, before = read_draft("j", given), stores.jobs.find("j")
+            [review] = stores.jobs.review([draft])
+            draft.version = review.version
+            [version] = stores.jobs.put([draft])
+            after = stores.jobs.find("j").definition
+            assert review.changes == [key for key in FIELDS if after[key] != before.definition[key]]
+            assert version == before.version + bool(review.changes)
+            assert after | {"active": None} == draft.definition | {"active": None}
+
+
+def test_intervals_are_read_as_postgresql_counts_them(db):
+    with Database(connect(db.url)) as stores:
+        for grace in ("1 year 2 months 3 days 04:05:06.5", "1 day -1.5 seconds", "1 ms"):
+            db.put("j", "any", {}, grace=grace)
+            seconds = db.value("SELECT date_part('epoch', grace) FROM scheduler.jobs")
+            assert stores.jobs.find("j").definition["grace"] == seconds
+
+
+def test_a_review_gives_faults_in_parts(live):
+    draft = read_draft("j", {"schedule": "@daily", "action": "any", "timezone": "Mars/Base"})
+    with Database(connect(live.url)) as stores:
+        [fault] = stores.jobs.review([draft])[0].faults
+    assert (fault.field, fault.problem) == ("timezone", "unknown zone 'Mars/Base'")
+    assert fault.remedy == "use an IANA name such as Europe/Berlin"
 
 
 @pytest.mark.parametrize(

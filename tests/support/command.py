@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -57,12 +58,18 @@ def in_terminal(db, *args, columns=80, **env):
     return data.decode().replace("\r\n", "\n")
 
 
+def _hear_interrupts():
+    """A shell starts its background jobs with SIGINT ignored, and every child inherits that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextmanager
 def in_background(db, *args):
     """The running process. Its `printed()` is both streams so far."""
     with tempfile.NamedTemporaryFile() as file:
         command = [*COMMAND, *map(str, args)]
-        with subprocess.Popen(command, env=command_env(db), stdout=file, stderr=file) as process:
+        options = {"stdout": file, "stderr": file, "preexec_fn": _hear_interrupts}
+        with subprocess.Popen(command, env=command_env(db), **options) as process:
             process.printed = Path(file.name).read_text
             try:
                 yield process

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from interfaces.commands.pg_cron import misread
+from interfaces.commands.pg_cron_schedules import misread
 from sql import connect
 from tests.support.command import scheduler, scheduler_json
 from tests.support.database import Database

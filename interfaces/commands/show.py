@@ -1,0 +1,190 @@
+"""`scheduler show`: everything about one job."""
+
+import time
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from interfaces.commands import output, records
+from interfaces.commands.command import Args, Commands, add_command
+from interfaces.commands.connection import connect
+from interfaces.commands.output import Styled
+from interfaces.commands.status import painted_state, print_hindrances
+from interfaces.commands.times import PREVIEWED, occurrences, span, when
+from interfaces.lookup import existing_job, no_such_job
+from jobs.errors import BadInput
+from jobs.fields import FIELDS, Definition, Place, written
+from jobs.payload import body_text, dumps
+from scheduler import Schedule
+from sql.store.database import Database
+from sql.store.firings import FiringFilter, FiringRecord
+from sql.store.jobs import StoredJob, Version
+from sql.store.status import JobState
+
+_BARS = "▁▂▃▄▅▆▇█"
+_CHANGES_SHOWN = 10
+_DURATIONS_SHOWN = 40
+
+
+class Change(NamedTuple):
+    version: int
+    changed_at: str
+    changed_by: str
+    what: str
+
+
+class Report(NamedTuple):
+    job: StoredJob
+    status: JobState
+    upcoming: list[str]
+    durations: list[float]
+    running: list[FiringRecord]
+    last_error: FiringRecord | None
+    changes: list[Change]
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "show",
+        show,
+        "print one job: its definition, changes, durations and last error",
+        "scheduler show nightly-vacuum",
+        json=True,
+    )
+    parser.add_argument("name", metavar="NAME")
+
+
+def show(args: Args) -> None:
+    with connect(args) as db:
+        report = _report(db, args.name)
+        situation = db.status.situation()
+    if args.json:
+        output.json(_as_json(report), depth=2)
+        return
+    print_hindrances(situation)
+    _print_definition(report.job, report.status)
+    output.line()
+    _print_firings(report)
+    output.line()
+    _print_changes(report)
+
+
+def _report(db: Database, name: str) -> Report:
+    job = existing_job(db.jobs, name)
+    status = db.status.of_job(name)
+    if status is None:  # it was removed just now
+        raise no_such_job(db.jobs, name)
+    upcoming = []
+    if status.state in ("active", "pending"):
+        try:
+            schedule = Schedule(job.definition["schedule"], job.definition["timezone"])
+            upcoming = occurrences(schedule, time.time(), PREVIEWED)
+        except BadInput as error:  # no daemon has seen it yet
+            status = status._replace(invalid_reason=str(error))
+    recent = db.firings.newest(FiringFilter(name), limit=_DURATIONS_SHOWN)
+    durations = [records.took(firing) for firing in reversed(recent)]
+    return Report(
+        job=job,
+        status=status,
+        upcoming=upcoming,
+        durations=[seconds for seconds in durations if seconds is not None],
+        running=db.firings.running(name),
+        last_error=db.firings.last_error(name),
+        changes=_changes(db.jobs.versions(name, limit=_CHANGES_SHOWN + 1)),
+    )
+
+
+def _changes(newest_first: list[Version]) -> list[Change]:
+    changes = [
+        Change(new.version, new.changed_at, new.changed_by, _difference(old, new))
+        for new, old in zip_longest(newest_first, newest_first[1:])
+    ]
+    return changes[:_CHANGES_SHOWN]
+
+
+def _difference(old: Version | None, new: Version) -> str:
+    if new.removed:
+        return "removed"
+    if old is None or old.removed:
+        return "created"
+    before, after = written(old.definition), written(new.definition)
+    differing = _differing_keys(before, after)
+    return ", ".join(_field_difference(name, before[name], after[name]) for name in differing)
+
+
+def _differing_keys(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """Values are compared as JSON, in which 1.0 is not 1.00."""
+    return [
+        key
+        for key in before | after
+        if key not in before or key not in after or dumps(before[key]) != dumps(after[key])
+    ]
+
+
+def _field_difference(name: str, before: Any, after: Any) -> str:
+    if name == "active":
+        return "resumed" if after else "paused"
+    if name == "description":
+        return name
+    if isinstance(before, dict) and isinstance(after, dict):
+        return f"{name} ({', '.join(_differing_keys(before, after))})"
+    return f"{name} {body_text(before)} -> {body_text(after)}"
+
+
+def _as_json(report: Report) -> dict[str, Any]:
+    return {
+        "name": report.job.name,
+        **written(report.job.definition),
+        "version": report.job.version,
+        **report.status._asdict(),
+        "next": report.upcoming,
+        "durations": report.durations,
+        "running_firings": [firing._asdict() for firing in report.running],
+        "last_error": report.last_error._asdict() if report.last_error else None,
+        "changes": [change._asdict() for change in report.changes],
+    }
+
+
+def _print_definition(job: StoredJob, status: JobState) -> None:
+    output.labelled("name", job.name)
+    _print_fields(job.definition, Place.ABOVE_STATE)
+    output.labelled("state", painted_state(status.state))
+    if status.invalid_reason:
+        output.labelled("", Styled(status.invalid_reason, "red"))
+    _print_fields(job.definition, Place.BELOW_STATE)
+
+
+def _print_fields(definition: Definition, place: Place) -> None:
+    for field in FIELDS.values():
+        if field.place is place:
+            for label, text in field.shown(definition[field.name]):
+                output.labelled(label, text)
+
+
+def _print_firings(report: Report) -> None:
+    zone = report.job.definition["timezone"]
+    output.labelled("next", "\n".join(when(at, zone) for at in report.upcoming) or "none")
+    if durations := report.durations:
+        extremes = f"{span(min(durations))} to {span(max(durations))}"
+        output.labelled("durations", f"{_bars(durations)}  {extremes}")
+    output.labelled("last success", when(report.status.last_success_at) or "none")
+    for firing in report.running:
+        records.print_record("now", firing)
+    if report.last_error:
+        records.print_record("last error", report.last_error)
+
+
+def _bars(durations: list[float]) -> str:
+    longest = max(durations) or 1
+    tallest = len(_BARS) - 1
+    return "".join(_BARS[round(tallest * seconds / longest)] for seconds in durations)
+
+
+def _print_changes(report: Report) -> None:
+    output.table(
+        ("version", "changed", "by", "what"),
+        [(str(c.version), when(c.changed_at), c.changed_by, c.what) for c in report.changes],
+        cut=("by", "what"),
+    )
+    if len(report.changes) == _CHANGES_SHOWN and report.job.version > _CHANGES_SHOWN:
+        output.say("Earlier versions are in scheduler.job_versions.")

@@ -1,0 +1,117 @@
+"""`scheduler status`: how the jobs are, at a glance."""
+
+import shutil
+from itertools import groupby
+
+from interfaces.commands import output, records
+from interfaces.commands.command import Args, Commands, add_command, add_limit
+from interfaces.commands.connection import connect, poll
+from interfaces.commands.output import Styled, Text, counted
+from interfaces.commands.times import relative, when
+from sql.store.database import Database
+from sql.store.status import JobCounts, JobSummary, Situation
+
+NO_DAEMON = "No daemon is alive, so nothing fires. Start one with `scheduler run`."
+_MARKS = {"succeeded": ".", "failed": "F", "unknown": "?", "skipped": "s", "running": ">"}
+_STATE_COLOURS = {"paused": "yellow", "invalid": "red", "done": "dim"}
+_OUTCOMES_SHOWN = 20
+_REFRESH_SECONDS = 2
+_LINES_AROUND_TABLE = 8
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "status",
+        status,
+        "list the jobs and their last outcomes, troubled ones first",
+        "scheduler status --watch",
+        json=True,
+    )
+    parser.add_argument("--watch", action="store_true", help="refresh every two seconds")
+    add_limit(parser)
+
+
+def print_hindrances(situation: Situation) -> None:
+    """Why scheduled jobs do not fire."""
+    if not situation.daemons:
+        output.line(Styled(NO_DAEMON, "red"))
+    if situation.frozen_at:
+        since = f"{situation.frozen_by} since {when(situation.frozen_at, brief=True)}"
+        output.line(Styled(f"Frozen by {since}, until `scheduler thaw`.", "red"))
+
+
+def painted_state(state: str) -> Styled:
+    return Styled(state, _STATE_COLOURS.get(state, ""))
+
+
+def status(args: Args) -> None:
+    with connect(args) as db:
+        if args.watch:
+            poll(args, db, lambda db: _report(args, db), every=_REFRESH_SECONDS)
+        else:
+            _report(args, db)
+
+
+def _report(args: Args, db: Database) -> None:
+    redraw = args.watch and output.is_terminal() and not args.json
+    limit = args.limit
+    if redraw:
+        room = max(1, shutil.get_terminal_size().lines - _LINES_AROUND_TABLE)
+        limit = min(limit or room, room)
+    situation, counts = db.status.situation(), db.status.counts()
+    jobs = db.status.summaries(limit=limit, outcomes=_OUTCOMES_SHOWN)
+    if redraw:
+        output.clear()
+    if args.json:
+        listed = [job._asdict() for job in jobs]
+        report = {**situation._asdict(), **counts._asdict(), "jobs": listed}
+        output.json(report, depth=0 if args.watch else 2)
+    else:
+        _print(situation, counts, jobs)
+    if len(jobs) == limit and limit < counts.total:
+        more = "" if redraw else "; -n N or --all shows more"
+        output.say(f"These are {limit:,} of {counts.total:,} jobs{more}.")
+
+
+def _print(situation: Situation, counts: JobCounts, jobs: list[JobSummary]) -> None:
+    print_hindrances(situation)
+    output.line(
+        f"{counted(counts.total, 'job')}, {counts.troubled:,} troubled, "
+        f"{situation.running:,} running; {counted(situation.daemons, 'daemon')}"
+    )
+    if not jobs:
+        output.say("Define one with `scheduler add` or `scheduler apply`.")
+        return
+    output.table(
+        ("job", "state", "schedule", "next", f"last {_OUTCOMES_SHOWN}", "last"),
+        [_cells(job, frozen=bool(situation.frozen_at)) for job in jobs],
+        drop=("schedule", "last"),
+        cut=("job", "schedule"),
+    )
+    if output.is_terminal() and any(job.outcomes for job in jobs):
+        legend = "  ".join(f"{mark} {status}" for status, mark in _MARKS.items())
+        output.line(Styled(f"{legend}  (newest last)", "dim"))
+
+
+def _cells(job: JobSummary, *, frozen: bool) -> list[Text]:
+    upcoming = when(job.next_at, job.timezone, brief=output.is_terminal())
+    last = []
+    if job.last_status and job.last_at:
+        last = [records.painted(job.last_status), Styled(f" {relative(job.last_at)}")]
+    return [
+        job.name,
+        painted_state(job.state),
+        job.schedule,
+        "frozen" if frozen and upcoming else upcoming,
+        _marks(job.outcomes),
+        last,
+    ]
+
+
+def _marks(outcomes: list[str]) -> list[Styled]:
+    """A run of equal outcomes is painted in one piece."""
+    return [
+        records.painted(status, "".join(_MARKS.get(each, "?") for each in run))
+        for status, run in groupby(outcomes)
+    ]

@@ -1,0 +1,33 @@
+"""Queues, receivers' keys and grants."""
+
+from typing import NamedTuple
+
+from sql.client import Client, Instant
+
+
+class Queue(NamedTuple):
+    queue: str
+    depth: int
+    oldest_age: float | None  # in seconds
+    created_at: Instant
+
+
+class AdminStore:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def create_queue(self, name: str) -> bool:
+        """Returns whether it is new."""
+        return self._client.value(bool, "create_queue", name=name)
+
+    def queues(self) -> list[Queue]:
+        return self._client.rows(Queue, "list_queues")
+
+    def receiver_key(self, name: str) -> str:
+        return self._client.value(str, "receiver_key", name=name)
+
+    def set_receiver_key(self, name: str, key: str) -> None:
+        self._client.run_with_secret("set_receiver_key", name=name, key=key)
+
+    def grant(self, role: str, level: str) -> None:
+        self._client.run("grant_access", role=role, level=level)

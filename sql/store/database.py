@@ -1,0 +1,34 @@
+"""The stores of an interface, on one connection."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+import psycopg
+
+from sql.client import Client
+from sql.store.admin import AdminStore
+from sql.store.firings import FiringStore
+from sql.store.jobs import JobStore
+from sql.store.status import StatusStore
+
+
+class Database:
+    def __init__(self, conn: psycopg.Connection[Any]) -> None:
+        self.client = Client(conn)
+        self.jobs = JobStore(self.client)
+        self.firings = FiringStore(self.client)
+        self.status = StatusStore(self.client)
+        self.admin = AdminStore(self.client)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.client.conn.close()
+
+    @property
+    def closed(self) -> bool:
+        return self.client.conn.closed
+
+    def transaction(self) -> AbstractContextManager[object]:
+        return self.client.conn.transaction()

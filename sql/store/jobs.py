@@ -1,0 +1,100 @@
+"""Jobs' definitions and versions."""
+
+from typing import Any, NamedTuple
+
+from jobs.drafts import Draft
+from jobs.errors import BadInput
+from jobs.fields import DURATION, FIELDS, Definition
+from jobs.payload import dumps
+from sql.client import Client, Instant, interval_text
+
+_DURATIONS = [name for name, field in FIELDS.items() if field.kind is DURATION]
+
+
+class StoredJob(NamedTuple):
+    name: str
+    version: int
+    definition: Definition
+
+
+class Version(NamedTuple):
+    name: str
+    version: int
+    removed: bool
+    changed_at: Instant
+    changed_by: str
+    definition: Definition
+
+
+class Review(NamedTuple):
+    """What the database makes of a draft."""
+
+    version: int  # of the stored job, 0 if there is none
+    changes: list[str]
+    faults: list[BadInput]
+
+
+def _stored_job(name: str, version: int, **definition: Any) -> StoredJob:
+    return StoredJob(name, version, definition)
+
+
+def _version(**columns: Any) -> Version:
+    definition = {name: columns.pop(name) for name in FIELDS}
+    return Version(definition=definition, **columns)
+
+
+def _review(version: int, changes: list[str], faults: list[dict[str, str]] | None) -> Review:
+    return Review(version, changes, [BadInput(**fault) for fault in faults or ()])
+
+
+def _as_job_rows(drafts: list[Draft]) -> str:
+    """JSON, from which PostgreSQL makes rows of scheduler.job."""
+    rows = []
+    for draft in drafts:
+        row = {"name": draft.name, "version": draft.version, **draft.definition}
+        for name in _DURATIONS:
+            if row[name] is not None:
+                row[name] = interval_text(row[name])
+        rows.append(row)
+    return dumps(rows)
+
+
+class JobStore:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def find(self, name: str) -> StoredJob | None:
+        return self._client.first(_stored_job, "one_job", name=name)
+
+    def all(self) -> list[StoredJob]:
+        return self._client.rows(_stored_job, "all_jobs")
+
+    def names(self) -> list[str]:
+        return self._client.values(str, "job_names")
+
+    def similar_names(self, name: str) -> list[str]:
+        return self._client.values(str, "similar_names", name=name)
+
+    def missing(self, names: list[str]) -> list[str]:
+        return self._client.values(str, "missing_names", names=names)
+
+    def versions(self, name: str, *, limit: int) -> list[Version]:
+        """The newest first."""
+        return self._client.rows(_version, "job_changes", name=name, limit=limit)
+
+    def review(self, drafts: list[Draft]) -> list[Review]:
+        """One for each draft, in order."""
+        return self._client.rows(_review, "review_jobs", jobs=_as_job_rows(drafts))
+
+    def put(self, drafts: list[Draft]) -> list[int]:
+        """Returns their new versions. Each job must still be at its draft's version."""
+        return self._client.values(int, "put_jobs", jobs=_as_job_rows(drafts))
+
+    def pause(self, names: list[str]) -> None:
+        self._client.run("pause_jobs", names=names)
+
+    def resume(self, names: list[str]) -> None:
+        self._client.run("resume_jobs", names=names)
+
+    def remove(self, names: list[str]) -> None:
+        self._client.run("remove_jobs", names=names)

@@ -1,0 +1,64 @@
+"""How the installation and its jobs are now, and the freeze."""
+
+from typing import NamedTuple
+
+from sql.client import Client, Instant
+
+
+class Situation(NamedTuple):
+    frozen_at: Instant | None
+    frozen_by: str | None
+    running: int
+    requested: int
+    daemons: int  # that are alive
+
+
+class JobCounts(NamedTuple):
+    total: int
+    troubled: int
+
+
+class JobSummary(NamedTuple):
+    name: str
+    state: str
+    troubled: bool
+    schedule: str
+    timezone: str
+    action: str
+    next_at: Instant | None
+    running: bool
+    last_status: str | None
+    last_at: Instant | None
+    outcomes: list[str]  # the newest last
+
+
+class JobState(NamedTuple):
+    state: str
+    next_at: Instant | None
+    running: bool
+    invalid_reason: str | None
+    last_success_at: Instant | None
+
+
+class StatusStore:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def situation(self) -> Situation:
+        return self._client.row(Situation, "situation")
+
+    def counts(self) -> JobCounts:
+        return self._client.row(JobCounts, "job_counts")
+
+    def summaries(self, *, limit: int | None, outcomes: int) -> list[JobSummary]:
+        """Troubled jobs first, each with so many of its latest outcomes."""
+        return self._client.rows(JobSummary, "job_states", limit=limit, outcomes=outcomes)
+
+    def of_job(self, name: str) -> JobState | None:
+        return self._client.first(JobState, "job_state", name=name)
+
+    def freeze(self) -> None:
+        self._client.run("freeze")
+
+    def thaw(self) -> None:
+        self._client.run("thaw")
