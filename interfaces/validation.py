@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from handlers import Handler, registry
 from jobs.drafts import Draft
@@ -14,6 +14,8 @@ from sql.store.jobs import JobStore
 # Called before each batch of a long run with how many drafts are done, and of how many; and once
 # more when all are.
 Progress = Callable[[int, int], None]
+
+ScheduleCheck = Callable[[str, str], BadInput | None]
 
 _BATCH = 1000
 
@@ -38,18 +40,20 @@ class Validator:
     def validate(self, drafts: list[Draft], progress: Progress = _unwatched) -> None:
         """Give each draft its `version`, `changes` and `faults`."""
         named = [draft for draft in drafts if "name" not in draft.unreadable]
+        # Many jobs share a schedule. The answer depends on the time, so it is not kept longer.
+        check_schedule = cache(schedule_fault)
         for batch in _batches(named, progress):
             for draft, review in zip(batch, self._jobs.review(batch), strict=True):
                 draft.version, draft.changes = review.version, review.changes
-                draft.faults.extend(self._faults(draft))
+                draft.faults.extend(self._faults(draft, check_schedule))
                 told = draft.unreadable | {fault.field for fault in draft.faults}
                 draft.faults.extend(fault for fault in review.faults if fault.field not in told)
 
-    def _faults(self, draft: Draft) -> Iterator[BadInput]:
+    def _faults(self, draft: Draft, check_schedule: ScheduleCheck) -> Iterator[BadInput]:
         """What stays as it is was accepted once: an @at may have passed since."""
         changes = set(draft.changes) - draft.unreadable
         if changes & {"schedule", "timezone"}:
-            yield from _timing_faults(draft)
+            yield from _timing_faults(draft, check_schedule)
         if changes & {"action", "payload"} and "action" not in draft.unreadable:
             yield from self._action_faults(draft)
 
@@ -69,7 +73,7 @@ class Validator:
                 yield BadInput(fault.cause, fault.remedy, field="payload")
 
 
-def _timing_faults(draft: Draft) -> Iterator[BadInput]:
+def _timing_faults(draft: Draft, check_schedule: ScheduleCheck) -> Iterator[BadInput]:
     zone = draft.definition["timezone"]
     try:
         parse_zone(zone)
@@ -78,7 +82,7 @@ def _timing_faults(draft: Draft) -> Iterator[BadInput]:
         zone = "UTC"  # the schedule may have a fault of its own
     if "schedule" in draft.unreadable:
         return
-    if refusal := schedule_fault(draft.definition["schedule"], zone):
+    if refusal := check_schedule(draft.definition["schedule"], zone):
         yield refusal
 
 

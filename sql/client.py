@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import psycopg
@@ -45,6 +46,7 @@ class _SecondsLoader(Loader):
         )
 
 
+@lru_cache  # many jobs share a duration
 def interval_text(seconds: float) -> str:
     """As hours:minutes:seconds, since PostgreSQL 14 refuses over 68 years of bare seconds."""
     minutes, rest = divmod(seconds, MINUTE)

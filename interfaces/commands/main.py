@@ -16,21 +16,21 @@ from jobs.errors import BadInput, suggestion
 from scheduler import VERSION
 from sql import Unusable
 
-# Each has register(commands). The order is that of --help.
-GROUPS = (
-    "run",
-    "defining",
-    "next",
-    "status",
-    "show",
-    "history",
-    "acting",
-    "files",
-    "pg_cron",
-    "init",
-    "admin",
-    "check",
-)
+# Each module has register(commands), which adds these commands. The order is that of --help.
+_MODULES = {
+    "run": ("run",),
+    "defining": ("add", "edit"),
+    "next": ("next",),
+    "status": ("status",),
+    "show": ("show",),
+    "history": ("history",),
+    "acting": ("pause", "resume", "remove", "fire", "cancel", "freeze", "thaw"),
+    "files": ("apply", "export"),
+    "pg_cron": ("import-pg-cron",),
+    "init": ("init",),
+    "admin": ("queue", "receiver-key", "grant"),
+    "check": ("check",),
+}
 
 _FAILED, _BAD_INPUT = 1, 2  # exit codes
 _SIGNALLED = 128  # plus the signal, as in a shell
@@ -69,13 +69,19 @@ def parse(argv: list[str]) -> argparse.Namespace:
     commands: Commands = parser.add_subparsers(
         title="commands", metavar="COMMAND", dest="command", required=True
     )
-    for group in GROUPS:
-        import_module(f"interfaces.commands.{group}").register(commands)
+    for module in _modules_for(argv):
+        import_module(f"interfaces.commands.{module}").register(commands)
     args, extra = parser.parse_known_args(argv or ["--help"])
     for word in extra:
         _take_extra(args, word)
     _refuse_misplaced_password(args)
     return args
+
+
+def _modules_for(argv: list[str]) -> list[str]:
+    """A command that is named first starts without importing the others."""
+    named = [module for module, commands in _MODULES.items() if argv and argv[0] in commands]
+    return named or list(_MODULES)
 
 
 def _take_extra(args: Args, word: str) -> None:

@@ -48,13 +48,13 @@ def _review(version: int, changes: list[str], faults: list[dict[str, str]] | Non
 
 
 def _as_job_rows(drafts: list[Draft]) -> str:
-    """JSON, from which PostgreSQL makes rows of scheduler.job."""
+    """JSON, from which PostgreSQL makes rows of scheduler.job. What is left out is null."""
     rows = []
     for draft in drafts:
-        row = {"name": draft.name, "version": draft.version, **draft.definition}
-        for name in _DURATIONS:
-            if row[name] is not None:
-                row[name] = interval_text(row[name])
+        row = {"name": draft.name, "version": draft.version}
+        for name, value in draft.definition.items():
+            if value is not None:
+                row[name] = interval_text(value) if name in _DURATIONS else value
         rows.append(row)
     return dumps(rows)
 
