@@ -5,37 +5,54 @@
 
 import gc
 import os
-import re
 import secrets
-import select
 import signal
 import socket
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import lru_cache
-from itertools import count
+from functools import lru_cache, partial
 from math import floor, inf
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import psycopg
 from croniter import CroniterBadDateError, croniter
 
-from handlers import THREAD_PREFIX, Claim, Context, Firing, Handler, Lease, registry, spawn
-from handlers.framework.log import Outage, Outcome, log, log_outcomes, start_logging
-from jobs.durations import parse_duration
+from handlers import BatchHandler, Busy, Firing, Handler, registry
+from handlers.framework.context import Context, LinkState, MoreRoom
+from handlers.framework.firing import PREPARING, QUEUED, ClaimedFiring
+from handlers.framework.lines import WaitingLines
+from handlers.framework.log import Outage, log, log_outcomes, start_logging
+from handlers.framework.outbox import RETRY_LOCKED, Outbox
+from handlers.framework.runner import BatchRunner, Runner, Unhandled
+from handlers.framework.settings import Settings
+from handlers.framework.status import LoopStatus, Observer, Phase
+from handlers.framework.threads import THREAD_PREFIX, Inbox, spawn
+from handlers.framework.watch import QUEUE_LIMIT, Watch
 from jobs.errors import BadInput
 from jobs.schedule import Cron, Every, Once, Pattern, read_schedule, refuse
-from jobs.text import storable, text_of
+from jobs.text import detail_text, storable
 from jobs.zones import clock_change, parse_zone, passes, wall_time
-from sql import Unusable, conninfo
-from sql.ledger import Ledger
+from sql import Unusable
+from sql.clock import Clock, Intervals
+from sql.housekeeping import Housekeeping
+from sql.store.cycle import (
+    DueGroup,
+    Heartbeat,
+    Note,
+    OpenCycle,
+    Outcome,
+    Plan,
+    Room,
+    StartedGroup,
+    Wakeups,
+)
+from sql.store.daemon import BATCH, Store
 
 VERSION = "0.1.0"
 
@@ -140,459 +157,384 @@ class Schedule:
 parse_schedule = lru_cache(maxsize=1024)(Schedule)
 
 
-def plan(group: list[Any], now: float) -> dict[str, Any]:
-    """What becomes of a group of locked jobs: the "claim" query's input, from a row of "due"."""
-    jobs, text, timezone, at, request, pending, last_claimed = group
-    if request:
-        return {"jobs": jobs, "request": request}
+def plan(group: DueGroup, now: float) -> Plan:
+    """What becomes of a group of locked jobs."""
+    if group.request:
+        return Plan(jobs=group.jobs, request=group.request)
     try:
-        schedule = parse_schedule(text, timezone)
-        if pending and isinstance(schedule.form, Once) and schedule.form.instant <= at:
-            # It has no later occurrence to make up for this one, so the loss gets a record.
-            lost = last_claimed is None or last_claimed < schedule.form.instant
-            return {
-                "jobs": jobs,
-                "occurrence": schedule.form.instant if lost else None,
-                "lapsed": True,
-            }
-        if pending:
-            return {"jobs": jobs, "next_at": schedule.first(at)}
-        occurrence, following = schedule.latest(at, now)
+        schedule = parse_schedule(group.schedule, group.timezone)
+        if group.pending:
+            return _first_plan(group, schedule)
+        occurrence, following = schedule.latest(group.at, now)
     except Exception as error:  # whatever a row holds, the other jobs go on
         reason = str(error) if isinstance(error, BadInput) else f"schedule: {error!r}"
-        return {"jobs": jobs, "occurrence": now, "invalid": storable(reason)}
-    due_since = at if occurrence != at else None
-    return {"jobs": jobs, "occurrence": occurrence, "due_since": due_since, "next_at": following}
+        return Plan(jobs=group.jobs, occurrence=now, invalid=storable(reason))
+    due_since = group.at if occurrence != group.at else None
+    return Plan(jobs=group.jobs, occurrence=occurrence, due_since=due_since, next_at=following)
 
 
-# Settings
+def _first_plan(group: DueGroup, schedule: Schedule) -> Plan:
+    form = schedule.form
+    if not isinstance(form, Once) or form.instant > group.at:
+        return Plan(jobs=group.jobs, next_at=schedule.first(group.at))
+    if group.last_claimed is not None and group.last_claimed >= form.instant:
+        return Plan(jobs=group.jobs)
+    # It has no later occurrence to make up for this one, so the loss gets a record.
+    return Plan(jobs=group.jobs, occurrence=form.instant, lapsed=True)
 
 
-@dataclass(frozen=True)
-class Settings:
-    env: Mapping[str, str]
-    database_url: str
-    workers: int
-    drain: float
-    retention: float
-    log_format: str
+# The thread pool. From here on, times are those of monotonic() unless they are the database's.
 
-    @classmethod
-    def read(cls, env: Mapping[str, str]) -> "Settings":
-        """From SCHEDULER_* variables; the command line passes its options as such."""
-
-        def get(name: str, default: str) -> str:
-            return env.get(f"SCHEDULER_{name}", "").strip() or default
-
-        url, workers, drain = get("DATABASE_URL", ""), get("WORKERS", "32"), get("DRAIN", "30s")
-        conninfo(url)
-        if not re.fullmatch(r"[0-9]{1,4}", workers) or not 1 <= int(workers) <= 1000:
-            raise BadInput("workers: must be a number from 1 to 1000")
-        # No bare number here: 30, meant as days and read as seconds, would delete the history.
-        retention = parse_duration("retention", get("RETENTION", "30d"))
-        if retention < 1:
-            raise BadInput("retention: must be 1s or more")
-        if (log_format := get("LOG_FORMAT", "text")) not in ("text", "json"):
-            raise BadInput("log-format: must be text or json")
-        seconds = parse_duration("drain", drain + "s" * drain[-1].isdigit())
-        return cls(env, url, int(workers), seconds, retention, log_format)
+_WARM_UP_AHEAD = 0.25
 
 
-# The thread pool. Times are monotonic() unless they are said to be the database's.
+class MustWait(NamedTuple):
+    """From a worker to the loop: the handler was Busy."""
 
-SILENCE = 15.0  # a daemon that is silent for this long may be taken for dead
-BATCH = 1000  # the most firings of one type in a claim
-BATCH_BYTES = 4 << 20  # and the most payload
-LINGER = 0.05  # how long an outcome may wait for others, to be stored with them
-TICK = 0.02  # how often firings in hand are looked at
-QUEUE_LIMIT = 0.1 - TICK  # a firing that finds no worker in this time is handed back
-AHEAD = 0.25  # how early a handler is told of the next occurrence
-RETRY = 0.25  # how often to ask for due jobs that someone else has locked
+    firing: ClaimedFiring
+    line: str
 
 
-class Lane:
-    """One handler, the firings it holds, and its threads if it blocks."""
+class WorkerPool(Runner):
+    """Runs a blocking handler. The workers share only the queue; the rest is the loop's."""
 
-    def __init__(self, handler: Handler, workers: int) -> None:
-        self.handler = handler
-        self.workers = workers
-        self.held: set[Firing] = set()
-        self.queue: SimpleQueue[Firing] = SimpleQueue()
-        self.threads = 0
-        self.finishes: deque[float] = deque(maxlen=BATCH)
+    handler: Handler
+    first_state = QUEUED
+
+    def __init__(self, handler: Handler, size: int, tell_loop: Callable[[MustWait], None]) -> None:
+        super().__init__(handler)
+        self._size, self._tell_loop = size, tell_loop
+        self._queue: SimpleQueue[ClaimedFiring] = SimpleQueue()
+        self._workers = 0
+        self._finish_times: deque[float] = deque(maxlen=BATCH)
+        self._warmed_up_at = -inf
+        self.lines = WaitingLines(retry=self._queue.put)
 
     def room(self) -> int:
-        """How many more firings could start promptly."""
-        if not self.handler.accepting():
+        """One per free worker, and as many as have just finished in half the queue limit."""
+        if self.lines.has(""):
             return 0
-        # Besides one per worker, as many as the pool has just finished in half the queue limit.
         horizon = monotonic() - QUEUE_LIMIT / 2
-        while self.finishes and self.finishes[0] < horizon:
-            self.finishes.popleft()
-        limit = self.handler.capacity or self.workers + len(self.finishes)
-        return max(0, min(BATCH, limit - len(self.held)))
+        while self._finish_times and self._finish_times[0] < horizon:
+            self._finish_times.popleft()
+        at_work = len(self.held) - len(self.lines)
+        return max(0, min(BATCH, self._size + len(self._finish_times) - at_work))
 
-    def hungry(self) -> bool:
-        """Whether a claim is worth its round trips now, rather than a larger one in a moment."""
-        return self.room() > 2 * self.queue.qsize()
+    def worth_claiming(self) -> bool:
+        return self.room() > 2 * self._queue.qsize()
 
-    def start(self, firings: list[Firing]) -> None:
-        if self.handler.capacity:
-            self.handler.start(firings)
-            return
+    def start(self, firings: list[ClaimedFiring]) -> None:
         for firing in firings:
-            firing.queued = True
-            self.queue.put(firing)
-        while self.threads < min(self.workers, len(self.held)):
-            self.threads += 1
+            self._queue.put(firing)
+        while self._workers < min(self._size, len(self.held)):
+            self._workers += 1
             spawn("worker", self._work)
+
+    def release(self, firing: ClaimedFiring) -> None:
+        self.held.discard(firing)
+        if firing.began_at:
+            self._finish_times.append(firing.ended_at)
+        if self.lines.retry_at < inf:  # what it has let go of may be what some wait for
+            self.lines.retry_first()
+
+    def chore_at(self, next_occurrence: float) -> float:
+        return min(self.lines.retry_at, self._warm_up_at(next_occurrence))
+
+    def do_chores(self, next_occurrence: float, upcoming: Callable[[int], list[str]]) -> None:
+        now = monotonic()
+        if now >= self.lines.retry_at:
+            self.lines.retry_first()
+        if self.handler.warm_up and now >= self._warm_up_at(next_occurrence):
+            self._warmed_up_at = now
+            self.handler.warm_up(upcoming(self._size))
+
+    def _warm_up_at(self, next_occurrence: float) -> float:
+        # Occurrences are whole seconds, so one that is this near is the same one.
+        done = next_occurrence - self._warmed_up_at < 2 * _WARM_UP_AHEAD
+        return next_occurrence - _WARM_UP_AHEAD if self.handler.warm_up and not done else inf
 
     def _work(self) -> None:
         while True:
-            firing = self.queue.get()
-            firing.since, firing.queued = monotonic(), False
-            if firing.status:
-                continue
+            self._perform(self._queue.get())
+
+    def _perform(self, firing: ClaimedFiring) -> None:
+        if not firing.take_up():
+            return
+        try:
+            action = self.handler.prepare(Firing(firing))
             try:
-                firing.payload = firing.take_payload()
-                firing.end("succeeded", None, self.handler.run(firing))
-            except BaseException as error:  # even SystemExit fails only its own firing
+                firing.backend_pid = action.backend_pid
+                if not firing.begin():
+                    return
+                result = action.perform()
+            finally:
+                if action.release:  # before it ends, so that its job's next meets none of its locks
+                    action.release()
+            firing.end("succeeded", None, detail_text(result))
+        except BaseException as error:  # even SystemExit fails only its own firing
+            if isinstance(error, Busy) and firing.state is PREPARING:
+                self._tell_loop(MustWait(firing, error.line))
+            else:
                 firing.fail(error)
-            self.finishes.append(monotonic())
 
 
 # The loop
 
-
-class Clock:
-    """The database's clock as seen from here, and how long the last heartbeat is good for."""
-
-    def __init__(self) -> None:
-        self.offset = 0.0  # the database's time, less monotonic()
-        self.lease = Lease(inf)
-        self.beat_at = 0.0
-        self.trusted_from = 0.0  # from when the silence of others means something
-
-    def set(self, asked_at: float, first_reading: float, last_reading: float) -> None:
-        """After a heartbeat. The clock was read once after `asked_at`, and once before now."""
-        now = monotonic()
-        offset = min(max(self.offset, last_reading - now), first_reading - asked_at)
-        stepped = self.offset and abs(offset - self.offset) > 1
-        if lapsed := now >= self.lease.until:
-            self.lease = Lease(0)
-        if stepped or lapsed or self.trusted_from == inf:
-            self.trusted_from = now + SILENCE
-        self.offset = offset
-        self.lease.until = asked_at + SILENCE * 2 / 3
-        self.beat_at = asked_at + SILENCE / 5
+_RECONNECT_AT_ONCE, _RECONNECT_LATER = 0.05, 0.5
+# With outcomes in hand the loop looks again this soon, and is not woken for each further one.
+_LOOK_FOR_OUTCOMES = 0.002
+# While something is due, for room that has come about with no message.
+_LOOK_FOR_ROOM = 0.1
 
 
-class Chores:
-    """Closes dead daemons' firings and prunes old ones, in small steps between the cycles."""
+class Started(NamedTuple):
+    firings: list[ClaimedFiring]
 
-    def __init__(self, retention: float) -> None:
-        self.retention = retention
-        self.bury_at = self.prune_at = 0.0
-        self.pruned_to = 0
-        self.sweep_at = monotonic() + min(retention, 86400)
 
-    def bury(self, ledger: Ledger, clock: Clock) -> list[Outcome]:
-        now = monotonic()
-        self.bury_at = now + SILENCE / 10
-        found = ledger.run(drop_cancellations=(), silent_daemons=(now + clock.offset, SILENCE))
-        if not (silent := found["silent_daemons"]) or now < clock.trusted_from:
-            return []
-        ledger.run(as_login=(), fence=(silent,))
-        closed = ledger.run(bury=(silent, SILENCE))["bury"]
-        return [Outcome(*row) for row in closed or ()]
+class Cancellations(NamedTuple):
+    operators: Mapping[int, str]  # by firing
 
-    def prune(self, ledger: Ledger, *, busy: bool) -> None:
-        began = monotonic()
-        self.pruned_to, more = ledger.run(prune=(self.pruned_to, self.retention, BATCH))["prune"]
-        now = monotonic()
-        if more:  # it takes half of an idle loop's time, and a fifth of a busy one's
-            self.prune_at = now + (now - began) * (4 if busy else 1)
-            return
-        self.prune_at = now + min(self.retention / 10, 60)
-        if now >= self.sweep_at:  # from the start again, for those kept as a job's latest
-            self.pruned_to, self.sweep_at = 0, now + min(self.retention, 86400)
+
+class Stop(NamedTuple):
+    """Begins the drain, or ends the one that is under way."""
+
+
+class Fatal(NamedTuple):
+    """The daemon cannot go on, and will exit 1."""
+
+    reason: str
+    drain: bool = True
+
+
+ToLoop = ClaimedFiring | MustWait | Note | LinkState | MoreRoom | Phase
+ToMain = Started | Cancellations | Stop | Fatal
 
 
 class Loop:
     """The thread that talks to the database: it sleeps, stores outcomes, claims, and starts."""
 
-    def __init__(self, daemon: "Daemon") -> None:
-        self.daemon, self.id = daemon, daemon.id
-        self.started = monotonic()
-        self.clock = Clock()
-        self.chores = Chores(daemon.settings.retention)
-        self.outage = Outage("the database")
-        self.bell, self.bell_push = socket.socketpair()
-        self.rung = False
-        # Filled by other threads: outcomes, and firings at work that have something to tell.
-        self.ended: deque[Firing] = deque()
-        self.noted: deque[Firing] = deque()
-        self.unstored: list[Firing] = []
-        self.returning: list[Firing] = []  # to hand back; one whose job is locked stays here
-        self.notes: set[Firing] = set()
-        self.links: dict[str, str | None] = {}  # as last stored
-        self.in_doubt: float | None = None  # the database's time of a claim not seen to commit
-        # What the last cycle left: the action types with something due, and their next occurrences
-        # in the database's time.
-        self.waiting: set[str] = set()
-        self.next: dict[str, float] = {}
-        self.prepared: dict[str, float] = {}
-        self.pending = False
-        self.retry_at = self.return_at = 0.0
-
-    def wake(self) -> None:
-        if not self.rung:
-            self.rung = True
-            self.bell_push.send(b"!")
-
-    def report(self, firing: Firing) -> None:
-        self.ended.append(firing)
-        self.wake()
-
-    def unrecorded(self) -> list[Firing]:
-        lanes = (*self.daemon.lanes.values(), self.daemon.missing)
-        return [*self.unstored, *self.returning, *(f for lane in lanes for f in list(lane.held))]
-
-    def _done(self) -> bool:
-        return self.daemon.drained and not self.unrecorded()
+    def __init__(
+        self,
+        context: Context,
+        handlers: Mapping[str, Handler | BatchHandler],
+        observers: Sequence[Observer],
+        inbox: Inbox[ToLoop],
+        tell_main: Callable[[ToMain], None],
+    ) -> None:
+        self._context, self._observers = context, observers
+        self._inbox, self._tell_main = inbox, tell_main
+        settings = context.settings
+        self._pools = {
+            action: WorkerPool(handler, settings.workers, inbox.put)
+            for action, handler in handlers.items()
+            if isinstance(handler, Handler)
+        }
+        self._runners: dict[str, Runner] = {
+            action: self._pools.get(action) or BatchRunner(handler)
+            for action, handler in handlers.items()
+        }
+        self._unhandled = Unhandled(handlers)
+        self._clock = Clock(settings.intervals)
+        self._housekeeping = Housekeeping(self._clock, settings.intervals, settings.retention)
+        self._outbox = Outbox()
+        self._phase = Phase.RUNNING  # as the main thread last told it
+        self._links: dict[str, str | None] = {}
+        self._wakeups = Wakeups(due=[], next_at={}, pending=False, clock=0)
+        self._claim_from = 0.0  # later than now while others have locked what is due
+        self._claim_in_doubt: float | None = None  # the database's time of one not seen to commit
 
     def run(self) -> None:
-        daemon = self.daemon
-        while not self._done():
-            daemon.turn()
+        settings, outage = self._context.settings, Outage("the database")
+        while not self._finished():
+            self._tell_observers(connected=False)
+            connected = False
             try:
-                with closing(Ledger(daemon.settings.database_url, self.id, SILENCE)) as ledger:
-                    self._serve(ledger)
+                with closing(
+                    Store(settings.database_url, self._context.daemon, settings.intervals)
+                ) as store:
+                    self._sign_on(store)
+                    connected = True
+                    outage.ended()
+                    self._serve(store)
+                    self._tell_observers(connected=True)  # an idle daemon stops between two turns
+                    store.sign_off()
             except Unusable as error:
-                daemon.give_up(error)
-                break
+                self._tell_main(Fatal(str(error)))
+                return
             except psycopg.Error as error:
                 # At start-up each new cause is news: a wrong password after "refused", say.
-                self.outage.began(str(error), retell=not daemon.context.installation)
-                self.clock.trusted_from = inf
-                was_connected, daemon.connected = daemon.connected, False
-                sleep(0.05 if was_connected else 0.5)
-        daemon.connected = False
+                outage.began(str(error), retell=not self._clock.offset)
+                self._clock.lost_touch()
+                sleep(_RECONNECT_AT_ONCE if connected else _RECONNECT_LATER)
+                self._read_inbox()
 
-    def _serve(self, ledger: Ledger) -> None:
-        daemon, chores = self.daemon, self.chores
-        if ledger.facts["superuser"] and not daemon.context.installation:
+    def _finished(self) -> bool:
+        return self._phase is Phase.STOPPED and not self._unrecorded()
+
+    def _sign_on(self, store: Store) -> None:
+        if store.installation.superuser and not self._clock.offset:
             log.warning("connected as a superuser, so every job runs as one; use an ordinary role")
-        daemon.context.installation = ledger.facts["installation"]
-        daemon.context.options = ledger.options
-        ledger.run(as_login=(), end_own_session=(self.id,))
-        self._close_own(ledger)
+        self._context.installation = store.installation
+        asked_at, known_ids = monotonic(), [firing.id for firing in self._unrecorded()]
+        now = store.sign_on(self._heartbeat(), known_ids, self._claim_in_doubt)
+        self._claim_in_doubt = None
+        self._clock.beaten(asked_at, now, now)
         # Before the first claim, or a daemon long dead would make its jobs overlap.
-        daemon.tell(chores.bury(ledger, self.clock))
-        self._cycle(ledger)
-        daemon.connected = True
-        self.outage.ended()
-        while not self._done():
-            daemon.turn()
-            if self._sleep(ledger):
-                self._cycle(ledger)
-            self._prepare(ledger)
-            now = monotonic()
-            if now >= chores.bury_at:
-                daemon.tell(chores.bury(ledger, self.clock))
-            if now >= chores.prune_at:
-                if min(self.next.values(), default=inf) - self.clock.offset < now + 0.03:
-                    chores.prune_at = now + 0.03  # not at the cost of an occurrence's punctuality
-                else:
-                    chores.prune(ledger, busy=bool(self.waiting))
-        ledger.run(sign_off=(self.id,))
+        self._report(self._housekeeping.close_dead_daemons(store))
+        self._cycle(store)
 
-    def _sleep(self, ledger: Ledger) -> bool:
+    def _serve(self, store: Store) -> None:
+        while not self._finished():
+            self._tell_observers(connected=True)
+            if self._sleep(store):
+                self._cycle(store)
+            for action, pool in self._pools.items():
+                pool.do_chores(self._next_at(action), partial(store.upcoming_payloads, action))
+            closed = self._housekeeping.step(
+                store, free_until=self._next_occurrence(), busy=bool(self._wakeups.due)
+            )
+            self._report(closed)
+
+    def _sleep(self, store: Store) -> bool:
         """Wait for something to do. Returns whether that is a cycle, rather than a chore."""
-        poll = select.poll()
-        poll.register(ledger.socket, select.POLLIN)
-        poll.register(self.bell, select.POLLIN)
         while True:
-            # With outcomes in hand it looks again shortly, and is not woken for each further one.
-            self.rung = bool(self.unstored)
-            self._collect()
-            now = monotonic()
-            cycle_at = self._next_cycle(now)
-            chore_at = min(self.chores.bury_at, self.chores.prune_at, *self._to_prepare().values())
-            if ledger.heard() or cycle_at <= now or self.daemon.drained:
+            self._read_inbox()
+            cycle_at, chore_at, now = self._cycle_at(), self._chore_at(), monotonic()
+            if store.heard_of_change() or cycle_at <= now:
                 return True
             if chore_at <= now:
                 return False
-            longest = 0.002 if self.unstored else 0.1 if self.waiting else inf
-            pause = min(cycle_at - now, chore_at - now, longest)
-            if pause < 0.001:  # poll() counts in milliseconds, and may overshoot by a thousandth
-                sleep(pause)
-            elif self.bell.fileno() in dict(poll.poll(max(1, int(pause * 998)))):
-                self.bell.recv(4096)
+            pause = min(cycle_at, chore_at) - now
+            if self._outbox.ended:
+                pause = min(pause, _LOOK_FOR_OUTCOMES)
+            elif self._wakeups.due:
+                pause = min(pause, _LOOK_FOR_ROOM)
+            self._inbox.wait(pause, store.socket, for_messages=not self._outbox.ended)
 
-    def _collect(self) -> None:
-        while self.ended:
-            firing = self.ended.popleft()
-            self.daemon.lane(firing.claim.action).held.discard(firing)
-            if firing.handed_back:
-                self.returning.append(firing)
-                self.return_at = 0.0
+    def _cycle(self, store: Store) -> None:
+        """One transaction in two round trips: beat, store outcomes, lock what is due; claim it."""
+        self._read_inbox()
+        changes, rooms = self._outbox.changes(self._clock.offset), self._rooms()
+        asked_at = monotonic()
+        cycle = store.open_cycle(self._heartbeat(), changes, rooms)
+        if cycle.unusable:
+            self._tell_main(Fatal(cycle.unusable))
+        plans = self._plans(cycle)
+        self._claim_in_doubt = cycle.now
+        committed = store.commit_cycle(cycle, plans)
+        self._claim_in_doubt = None
+
+        self._wakeups = wakeups = committed.wakeups
+        self._clock.beaten(asked_at, cycle.now, wakeups.clock)
+        self._outbox.committed(cycle, last_try=self._phase is Phase.STOPPED)
+        # What we asked for and did not get is locked by someone else: do not spin on it.
+        asked_in_vain = wakeups.pending or any(room.action in wakeups.due for room in rooms)
+        self._claim_from = asked_at + RETRY_LOCKED if asked_in_vain and not plans else 0.0
+        self._start(committed.started)
+        if cycle.cancellations:
+            self._tell_main(Cancellations(cycle.cancellations))
+        self._report(committed.refused + changes.outcomes)
+
+    def _rooms(self) -> list[Room]:
+        if not self._may_claim():
+            return []
+        actions = {*self._runners, *self._wakeups.due, *self._wakeups.next_at}
+        return [Room(action, size) for action in actions if (size := self._runner(action).room())]
+
+    def _plans(self, cycle: OpenCycle) -> list[Plan]:
+        if cycle.unusable or not self._may_claim():
+            return []
+        plans, until = [], monotonic() + self._context.settings.intervals.longest_planning
+        for group in cycle.due:
+            plans.append(plan(group, cycle.now))
+            if monotonic() > until:  # the rest are left for the next cycle
+                break
+        return plans
+
+    def _start(self, groups: list[StartedGroup]) -> None:
+        started: dict[str, list[ClaimedFiring]] = defaultdict(list)
+        for group in groups:
+            runner = self._runner(group.action)
+            started[group.action] += runner.admit(group, self._clock, self._inbox.put)
+        for action, firings in started.items():
+            # In this order: either the main thread waits for them, or we see that it is stopping.
+            self._tell_main(Started(firings))
+            self._read_inbox()
+            if self._may_claim():
+                self._runner(action).start(firings)
             else:
-                self.unstored.append(firing)
-        while self.noted:
-            self.notes.add(self.noted.popleft())
+                for firing in firings:
+                    firing.hand_back("failed", "never started: its daemon stopped")
 
-    def _next_cycle(self, now: float) -> float:
-        daemon, times = self.daemon, [self.clock.beat_at]
-        if self.notes or daemon.context.links != self.links:
-            times.append(now)
-        if self.returning:
-            times.append(self.return_at)
-        if self.unstored:
-            times.append(self.unstored[0].ended + LINGER if daemon.busy() else now)
-        if not daemon.stopping:
-            times += [at - self.clock.offset for at in self.next.values()]
-            if self.pending or any(daemon.lane(action).hungry() for action in self.waiting):
-                times.append(self.retry_at)
+    def _read_inbox(self) -> None:
+        for message in self._inbox.take():
+            match message:
+                case ClaimedFiring():
+                    self._runner(message.claim.action).release(message)
+                    self._outbox.add(message)
+                case MustWait(firing, line):
+                    self._pools[firing.claim.action].lines.join(firing, line)
+                case Note():
+                    self._outbox.note(message)
+                case LinkState(server, why_down) if self._links.get(server, "") != why_down:
+                    self._links = self._links | {server: why_down}
+                    self._clock.beat_now()
+                case Phase():
+                    self._phase = message
+                    self._clock.beat_now()
+
+    def _cycle_at(self) -> float:
+        more_to_come = any(runner.held for runner in self._runners.values())
+        times = [self._clock.beat_at, self._outbox.due_at(more_to_come=more_to_come)]
+        if self._may_claim():
+            times.append(self._next_occurrence())
+            due = map(self._runner, self._wakeups.due)
+            if self._wakeups.pending or any(runner.worth_claiming() for runner in due):
+                times.append(self._claim_from)
         return min(times)
 
-    def _cycle(self, ledger: Ledger) -> None:
-        """One transaction in two round trips: beat, store outcomes, lock what is due; claim it."""
-        daemon = self.daemon
-        self._collect()
-        steps = self._outcome_steps()
-        actions = set() if daemon.stopping else {*daemon.lanes, *self.waiting, *self.next}
-        rooms = {action: room for action in actions if (room := daemon.lane(action).room())}
-        asked_at = monotonic()
-        first = ledger.run(begin=(), beat=self._beat(), **steps, due=(rooms, BATCH, BATCH_BYTES))
-        beat, now = first["beat"], first["beat"]["now"]
-        if problem := ledger.problem(beat):
-            daemon.give_up(problem)
+    def _chore_at(self) -> float:
+        for_pools = [pool.chore_at(self._next_at(action)) for action, pool in self._pools.items()]
+        return min(self._housekeeping.due_at(), *for_pools)
 
-        last: dict[str, tuple[Any, ...]] = {}
-        if first.get("finish", 0) < len(self.unstored):
-            last["correct"] = steps["finish"]
-        if first["due"] and not daemon.stopping:
-            plans, until = [], monotonic() + SILENCE / 30
-            for group in first["due"]:
-                plans.append(plan(group, now))
-                if monotonic() > until:  # the rest are unlocked, for the next cycle
-                    break
-            last["claim"] = self.id, plans
-        self.in_doubt = now
-        second = ledger.run(**last, commit=(), outlook=(now,))
-        self.in_doubt = None
+    def _next_at(self, action: str) -> float:
+        return self._clock.local(self._wakeups.next_at.get(action, inf))
 
-        outlook, claimed = second["outlook"], second.get("claim", {})
-        self.clock.set(asked_at, now, outlook["clock"])
-        self._start(claimed.get("started") or [])
-        self.waiting, self.next = set(outlook["waiting"]), outlook["next"]
-        self.pending = bool(outlook["pending"])
-        # What we asked for and did not get is locked by someone else: do not spin on it.
-        locked = not first["due"] and (self.pending or self.waiting & rooms.keys())
-        self.retry_at = asked_at + RETRY if locked else 0.0
-        for firing in daemon.in_flight() if beat["cancel"] else ():
-            if by := beat["cancel"].get(str(firing.id)):
-                firing.cancel(f"operator {by}")
-        self._stored(claimed.get("refused") or [])
-        if self.returning:
-            self._returned(*map(set, first["hand_back"]))
+    def _next_occurrence(self) -> float:
+        return self._clock.local(min(self._wakeups.next_at.values(), default=inf))
 
-    def _beat(self) -> tuple[Any, ...]:
-        self.links = self.daemon.context.links.copy()
-        age = monotonic() - self.started
-        return self.id, socket.gethostname(), os.getpid(), VERSION, age, self.links
+    def _may_claim(self) -> bool:
+        return self._phase is Phase.RUNNING
 
-    def _outcome_steps(self) -> dict[str, tuple[Any, ...]]:
-        steps: dict[str, tuple[Any, ...]] = {}
-        firings, offset = self.unstored, self.clock.offset
-        if back := self.returning:
-            steps["hand_back"] = self.id, [f.id for f in back], [f.job_name for f in back]
-        if self.notes:
-            notes = [{"id": f.id, "name": f.job_name, **f.note} for f in self.notes]
-            steps["annotate"] = self.id, notes
-        if firings:
-            steps["finish"] = (
-                self.id,
-                [f.id for f in firings],
-                [f.job_name for f in firings],
-                [int((f.began + offset) * 1e6) if f.began else None for f in firings],
-                [int((f.ended + offset) * 1e6) for f in firings],
-                [f.status for f in firings],
-                [f.error and storable(f.error) for f in firings],
-                [f.detail and storable(f.detail) for f in firings],
-            )
-        return steps
+    def _runner(self, action: str) -> Runner:
+        return self._runners.get(action, self._unhandled)
 
-    def _start(self, groups: list[list[Any]]) -> None:
-        daemon, now, was_busy = self.daemon, monotonic(), self.daemon.busy()
-        batches: dict[str, list[Firing]] = {}
-        for action, occurrence, manual, timeout, grace, ids, names, payloads in groups:
-            claim = Claim(
-                action,
-                occurrence,
-                manual,
-                float(timeout or daemon.lane(action).handler.timeout),
-                occurrence + float(grace or inf) - self.clock.offset,
-                self.clock.lease,
-                self.report,
-            )
-            batches.setdefault(action, []).extend(
-                [Firing(claim, i, n, p, now) for i, n, p in zip(ids, names, payloads, strict=True)]
-            )
-        for action, firings in batches.items():
-            lane = daemon.lane(action)
-            # Held first: either the main thread waits for them, or we see that it is stopping.
-            lane.held.update(firings)
-            if daemon.stopping:
-                for firing in firings:
-                    firing.withdraw("failed", "never started: its daemon stopped", hand_back=True)
-            else:
-                lane.start(firings)
-        if batches and not was_busy:
-            daemon.events.put("busy")
+    def _unrecorded(self) -> list[ClaimedFiring]:
+        runners = (*self._runners.values(), self._unhandled)
+        return self._outbox.firings() + [firing for runner in runners for firing in runner.held]
 
-    def _stored(self, refused: list[list[Any]]) -> None:
-        outcomes = [Outcome(*row) for row in refused]
-        for f in self.unstored:
-            claim, began = f.claim, f.began
-            late = began + self.clock.offset - claim.instant if began else None
-            took = f.ended - began if began else None
-            outcomes.append(Outcome(f.id, f.job_name, claim.action, f.status, f.error, late, took))
-        self.unstored, self.notes = [], set()
-        self.daemon.tell(outcomes)
+    def _heartbeat(self) -> Heartbeat:
+        return Heartbeat(socket.gethostname(), os.getpid(), VERSION, self._clock.age(), self._links)
 
-    def _returned(self, undone: set[int], locked: set[int]) -> None:
-        """What could not be handed back gets a record, unless it is worth another try."""
-        left = [f for f in self.returning if f.id not in undone]
-        again = set() if self.daemon.drained else locked
-        self.unstored += [f for f in left if f.id not in again]
-        self.returning = [f for f in left if f.id in again]
-        self.return_at = monotonic() + RETRY
+    def _tell_observers(self, *, connected: bool) -> None:
+        for observer in self._observers:
+            in_flight = {action: len(runner.held) for action, runner in self._runners.items()}
+            observer.turned(LoopStatus(self._phase, connected, self._links, in_flight))
 
-    def _close_own(self, ledger: Ledger) -> None:
-        """The beat comes first: it waits until a transaction that we lost has ended either way."""
-        own, asked_at = (self.id, [f.id for f in self.unrecorded()], self.in_doubt), monotonic()
-        now = ledger.run(begin=(), beat=self._beat(), close_own=own, commit=())["beat"]["now"]
-        self.clock.set(asked_at, now, now)
-        self.in_doubt = None
-
-    def _to_prepare(self) -> dict[str, float]:
-        return {
-            action: at - self.clock.offset - AHEAD
-            for action, at in self.next.items()
-            if self.daemon.lane(action).handler.prepare and self.prepared.get(action) != at
-        }
-
-    def _prepare(self, ledger: Ledger) -> None:
-        for action, at in self._to_prepare().items():
-            lane = self.daemon.lane(action)
-            if lane.handler.prepare and at <= monotonic():
-                self.prepared[action] = self.next[action]
-                lane.handler.prepare(ledger.run(upcoming=(action, lane.workers))["upcoming"] or [])
+    def _report(self, outcomes: list[Outcome]) -> None:
+        if outcomes:
+            log_outcomes(outcomes)
+            for observer in self._observers:
+                observer.stored(outcomes)
 
 
-_UNCONFIRMED = "cancelled by {}, and not seen to stop"
+# Start and stop
+
+_CONFIRM_CANCELLATIONS = _STORE_THE_REST = 3.0
+# A thread back from the network waits this long for the interpreter, at every call.
+_SWITCH_INTERVAL = 0.001
+# Collections during a burst find nothing, so they go by the clock rather than by allocations.
+_COLLECT_EVERY, _ALLOCATIONS_PER_COLLECTION = 10.0, 20_000
 
 
 class Daemon:
@@ -600,124 +542,104 @@ class Daemon:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.id = secrets.token_hex(6)
-        self.loop = Loop(self)
-        self.context = Context(
-            self.id, settings.database_url, settings.workers, settings.env, self.loop.wake
-        )
-        handlers = registry.load(settings.env)
-        self.lanes = {action: Lane(h, settings.workers) for action, h in handlers.items()}
-        self.missing = Lane(registry.Missing(handlers), 0)
-        # For the command line's metrics and service notifications; all are called by the loop.
-        self.on_outcomes: list[Callable[[list[Outcome]], None]] = [log_outcomes]
-        self.on_turn: list[Callable[[], None]] = []
-        self.connected = self.stopping = self.drained = False
-        self.exit_code = 0
-        self.events: SimpleQueue[str] = SimpleQueue()
+        self.handlers = registry.load(settings.env)
+        self.phase = Phase.RUNNING
+        self._exit_code = 0
+        self._phase_ends_at = inf
+        self._second_at = self._collect_at = 0.0
+        self._inbox: SimpleQueue[ToMain] = SimpleQueue()
+        self._loop_inbox: Inbox[ToLoop] = Inbox()
+        self._context = Context(secrets.token_hex(6), settings, self._loop_inbox.put)
+        self._watch = Watch(self._loop_inbox.put)
 
-    def lane(self, action: str) -> Lane:
-        return self.lanes.get(action, self.missing)
+    def tell(self, message: ToMain) -> None:
+        """From any thread, or a signal handler."""
+        self._inbox.put(message)
 
-    def busy(self) -> bool:
-        return any(lane.held for lane in self.lanes.values())
-
-    def in_flight(self) -> list[Firing]:
-        return [f for lane in self.lanes.values() for f in list(lane.held) if not f.status]
-
-    def turn(self) -> None:
-        for call in self.on_turn:
-            call()
-
-    def tell(self, outcomes: list[Outcome]) -> None:
-        for call in self.on_outcomes if outcomes else ():
-            call(outcomes)
-
-    def give_up(self, reason: object) -> None:
-        if not self.exit_code:
-            log.critical("%s", reason)
-            self.exit_code = 1
-            if not self.stopping:  # a second "stop" would cut the drain short
-                self.stopping = True
-                self.events.put("stop")
-
-    def run(self) -> int:
+    def run(self, observers: Sequence[Observer] = ()) -> int:
         """Work until stopped, and return the exit code. Threads may remain: end with `leave`."""
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self.events.put("stop"))
+            signal.signal(number, lambda *_: self.tell(Stop()))
         threading.excepthook = self._thread_died
-        # A thread back from the network waits this long for the interpreter, at every call.
-        sys.setswitchinterval(0.001)
-        for lane in self.lanes.values():
-            lane.handler.open(self.context)
-        # Collections during a burst find nothing, so they go by the clock instead.
+        sys.setswitchinterval(_SWITCH_INTERVAL)
+        for handler in self.handlers.values():
+            handler.open(self._context)
         gc.freeze()
-        gc.set_threshold(20_000)
-        seconds = count()
-        self.context.chores.append(lambda: next(seconds) % 10 or gc.collect())
-        log.info("daemon %s (version %s) performs %s", self.id, VERSION, ", ".join(self.lanes))
-        loop = spawn("loop", self.loop.run)
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        actions = ", ".join(self.handlers)
+        log.info("daemon %s (version %s) performs %s", self._context.daemon, VERSION, actions)
+        loop = Loop(self._context, self.handlers, observers, self._loop_inbox, self.tell)
+        loop_thread = spawn("loop", loop.run)
 
-        event = self._watch(inf)
-        self.stopping = True
-        if event == "stop":
-            log.info("stopping; %d firings in flight", len(self.in_flight()))
-            self._watch(self.settings.drain)
-        for firing in self.in_flight():
-            firing.cancel("shutdown")
-        self._watch(3)
-        for firing in self.in_flight():
-            firing.end("unknown", _UNCONFIRMED.format(firing.cancelled))
-        self.drained = True
-        self.loop.wake()
-        loop.join(3)
-        for f in self.loop.unrecorded():
-            log.error("%s: firing %d %s, which could not be stored", f.job_name, f.id, f.status)
+        while self.phase is not Phase.STOPPED:
+            self._turn()
+        loop_thread.join(_STORE_THE_REST)
+        for firing in self._watch.unrecorded():
+            what = firing.job_name, firing.id, firing.status
+            log.error("%s: firing %d %s, which could not be stored", *what)
         log.info("stopped")
-        return self.exit_code
+        return self._exit_code
 
-    def _watch(self, seconds: float) -> str:
-        """Keep time limits until told to stop or, given `seconds`, until nothing is in flight."""
-        deadline, chores_at = monotonic() + seconds, 0.0
-        while (now := monotonic()) < deadline and (seconds == inf or self.in_flight()):
-            for lane in self.lanes.values():
-                for firing in [f for f in list(lane.held) if f.alarm <= now]:
-                    self._look_at(firing, lane.handler, now)
-            if now >= chores_at:
-                chores_at = now + 1
-                for chore in self.context.chores:
-                    chore()
-            with suppress(Empty):
-                event = self.events.get(timeout=TICK if self.busy() else 1)
-                if event in ("stop", "died"):
-                    return event
-        return ""
+    def _turn(self) -> None:
+        wake_at = min(self._watch.tick(), self._keep_the_second(), self._phase_ends_at)
+        with suppress(Empty):
+            self._receive(self._inbox.get(timeout=max(0, wake_at - monotonic())))
+        while self._phase_is_over():
+            self._enter(Phase(self.phase + 1))
 
-    def _look_at(self, firing: Firing, handler: Handler, now: float) -> None:
-        if firing.queued:
-            if now - firing.since > QUEUE_LIMIT:
-                firing.withdraw("skipped", "no worker was free in time", hand_back=True)
-            return
-        deadline = firing.since + firing.claim.timeout
-        firing.alarm = min(now + 0.25, deadline if deadline > now else inf)
-        firing.withdraw_if_stale(now)
-        if now >= deadline:
-            firing.cancel("timeout")
-        note = {}
-        if firing.progress and now - firing.since > 0.2:
-            note["detail"] = storable(text_of(firing.progress))
-        if firing.cancelled and monotonic() - firing.cancelled_at >= handler.confirms_within:
-            note["error"] = _UNCONFIRMED.format(firing.cancelled)
-        if note != firing.note and not firing.status:
-            firing.note = note
-            self.loop.noted.append(firing)
-            self.loop.wake()
+    def _phase_is_over(self) -> bool:
+        # A message may tell of firings that have just started.
+        if self.phase in (Phase.RUNNING, Phase.STOPPED) or not self._inbox.empty():
+            return False
+        return monotonic() >= self._phase_ends_at or not self._watch.in_flight()
+
+    def _receive(self, message: ToMain) -> None:
+        match message:
+            case Started(firings):
+                self._watch.add(firings)
+            case Cancellations(operators):
+                self._watch.cancel_for_operators(operators)
+            case Stop():
+                self._phase_ends_at = 0.0
+                if self.phase is Phase.RUNNING:
+                    self._enter(Phase.DRAINING)
+            case Fatal(reason, drain):
+                if not self._exit_code:
+                    log.critical("%s", reason)
+                self._exit_code = 1
+                phase = Phase.DRAINING if drain else Phase.CANCELLING
+                if self.phase < phase:
+                    self._enter(phase)
+
+    def _enter(self, phase: Phase) -> None:
+        if phase is Phase.STOPPED:
+            self._watch.give_up()
+        self.phase = phase
+        self._loop_inbox.put(phase)
+        if phase is Phase.DRAINING:
+            log.info("stopping; %d firings in flight", len(self._watch.in_flight()))
+            self._phase_ends_at = monotonic() + self.settings.drain
+        elif phase is Phase.CANCELLING:
+            self._watch.cancel_all("shutdown")
+            self._phase_ends_at = monotonic() + _CONFIRM_CANCELLATIONS
+
+    def _keep_the_second(self) -> float:
+        """Do what is done once a second. Returns when that is next."""
+        now = monotonic()
+        if now >= self._second_at:
+            self._second_at = now + 1
+            for chore in self._context.every_second:
+                chore()
+        if now >= self._collect_at:
+            self._collect_at = now + _COLLECT_EVERY
+            gc.collect()
+        return self._second_at
 
     def _thread_died(self, death: threading.ExceptHookArgs) -> None:
         name = death.thread.name if death.thread else ""
         log.critical("thread %r died", name, exc_info=death.exc_value)
         if name.startswith(THREAD_PREFIX):
-            self.exit_code = 1
-            self.events.put("died")
+            self.tell(Fatal("the daemon cannot go on without that thread", drain=False))
 
 
 def leave(code: int) -> NoReturn:
@@ -727,11 +649,11 @@ def leave(code: int) -> NoReturn:
     os._exit(code)
 
 
-def main() -> NoReturn:
+def main(intervals: Intervals | None = None) -> NoReturn:
     try:
         if sys.argv[1:] or os.environ.get("SCHEDULER_LOCAL") or os.environ.get("SCHEDULER_LISTEN"):
             raise BadInput("for options, --local and --listen, use `scheduler run`")
-        settings = Settings.read(os.environ)
+        settings = Settings.read(os.environ, intervals)
         start_logging(settings.log_format)
         leave(Daemon(settings).run())
     except BadInput as error:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, cached_property
 
-from handlers import Handler, registry
+from handlers import BaseHandler, registry
 from jobs.drafts import Draft
 from jobs.errors import BadInput
 from jobs.zones import parse_zone
@@ -34,7 +34,7 @@ class Validator:
         self._jobs, self._env, self._unchecked = jobs, env, unchecked
 
     @cached_property
-    def _handlers(self) -> dict[str, Handler]:
+    def _handlers(self) -> Mapping[str, BaseHandler]:
         return registry.load(self._env)
 
     def validate(self, drafts: list[Draft], progress: Progress = _unwatched) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Collection
 from decimal import Decimal
 from json.encoder import encode_basestring
 from typing import Any, Self
@@ -38,7 +37,16 @@ def _integer(text: str) -> int | Number:
     return int(text) if len(text) < _LONGEST_INT_TEXT else Number(text)
 
 
-loads = json.JSONDecoder(parse_float=Number, parse_int=_integer).decode
+_decoder = json.JSONDecoder(parse_float=Number, parse_int=_integer)
+loads = _decoder.decode
+
+
+def read_stored(text: str) -> Payload:
+    """A payload as jsonb writes it, so with no need to look for space around it."""
+    payload, _ = _decoder.raw_decode(text)
+    if not isinstance(payload, dict):
+        raise BadInput("must be a JSON object")
+    return payload
 
 
 def dumps(value: Any) -> str:
@@ -59,11 +67,6 @@ def dumps(value: Any) -> str:
 
 def body_text(body: Any) -> str:
     return body if isinstance(body, str) else dumps(body)
-
-
-def did_you_mean(word: str, known: Collection[str]) -> str:
-    """A suggestion to append to a message, or nothing."""
-    return f"; {close}" if (close := suggestion(word, known)) else ""
 
 
 def refuse_unknown(payload: Payload, known: frozenset[str]) -> None:

@@ -1,6 +1,8 @@
 """Making anyone's text fit for a record, a log line or a terminal."""
 
+import json
 import re
+from contextlib import suppress
 
 RECORD_BYTES = 8192
 _CUT = " [cut]"
@@ -37,3 +39,13 @@ def text_of(value: object) -> str:
 
 def exception_text(error: BaseException) -> str:
     return f"{type(error).__name__}: {text_of(error)}".removesuffix(": ")
+
+
+def detail_text(result: object) -> str | None:
+    """What a handler returned. Its work is done, so this must not fail, whatever that is."""
+    if result is None or isinstance(result, str):
+        return result
+    with suppress(Exception):
+        if isinstance(result, dict | list):
+            return json.dumps(result, ensure_ascii=False, default=str)
+    return text_of(result)

@@ -1,4 +1,4 @@
-"""Memory: the schema, the named queries, and the little Python that connects and runs them."""
+"""What is stored: the schema, the named queries, and the Python that connects and runs them."""
 
 import re
 from importlib.resources import files
@@ -50,13 +50,17 @@ def conninfo(url: str) -> str:
     except (psycopg.ProgrammingError, UnicodeError):
         # libpq's own message may quote the password.
         raise BadInput(
-            "database URL: cannot be read; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE "
-            "(special characters percent-encoded) or 'host=... dbname=...'"
+            "cannot be read",
+            "write postgresql://USER:PASSWORD@HOST:PORT/DATABASE "
+            "(special characters percent-encoded) or 'host=... dbname=...'",
+            field="database URL",
         ) from None
     if "@" in str(given.get("host", "")).lstrip("@") or not re.fullmatch(
         r"[\d,]*", str(given.get("port", ""))
     ):
-        raise BadInput("database URL: bad host or port; in a password, write @ as %40 and / as %2F")
+        raise BadInput(
+            "bad host or port", "in a password, write @ as %40 and / as %2F", field="database URL"
+        )
     return make_conninfo("", **{**_DEFAULTS, **given})
 
 

@@ -25,12 +25,12 @@ _REFUSALS = (
 )
 
 
-def too_new(version: int) -> str | None:
+def too_new(version: int) -> Unusable | None:
     if version <= VERSION:
         return None
-    return (
-        f"the database has schema version {version}, newer than this program's {VERSION}; "
-        "upgrade the scheduler"
+    return Unusable(
+        f"the database has schema version {version}, newer than this program's {VERSION}",
+        "upgrade the scheduler",
     )
 
 
@@ -41,7 +41,7 @@ def installed(conn: psycopg.Connection[Any]) -> int:
         return 0
     version: int = cursor.execute(QUERIES["schema_version"]).fetchone() or 0
     if problem := too_new(version):
-        raise Unusable(problem)
+        raise problem
     return version
 
 

@@ -8,10 +8,10 @@ import json
 import re
 import select
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg import pq
@@ -19,51 +19,76 @@ from psycopg.pq.abc import PGresult
 
 from sql import QUERIES, connect
 
-Waiting = Callable[[], None]
+# Called while a session waits for the server. It may raise, to give up on the connection.
+WhileWaiting = Callable[[], None]
 
+_POLL_MS = 100
+_BRIEF = 5.0  # seconds for a statement of ours that has no reason to take long
+_CANCEL_EVERY = 1.0
+_CANCEL_TIMEOUT = 2.0
+_PARAMETER = re.compile(r"%\((\w+)\)s")
 _Field = pq.DiagnosticField
-_ERROR_PARTS = {
+_MESSAGE_PARTS = {
     "": _Field.MESSAGE_PRIMARY,
     "DETAIL: ": _Field.MESSAGE_DETAIL,
     "HINT: ": _Field.MESSAGE_HINT,
     "CONTEXT: ": _Field.CONTEXT,
 }
-_FAILED, _COPY_IN, _COPY_OUT, _ROW = map(
-    int,
-    (
-        pq.ExecStatus.FATAL_ERROR,
-        pq.ExecStatus.COPY_IN,
-        pq.ExecStatus.COPY_OUT,
-        pq.ExecStatus.SINGLE_TUPLE,
-    ),
-)
+# Plain integers: they are compared for every row, and an enum's members are slow to reach.
+_FAILED = int(pq.ExecStatus.FATAL_ERROR)
+_COPY_IN = int(pq.ExecStatus.COPY_IN)
+_COPY_OUT = int(pq.ExecStatus.COPY_OUT)
+_ROW = int(pq.ExecStatus.SINGLE_TUPLE)
+_IDLE = int(pq.TransactionStatus.IDLE)
+_WITHOUT_WAITING = 1
 _DISCARD = QUERIES["discard"].encode()
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class Rejected(psycopg.Error):
-    """The server refused a statement and lives on: it is certain that it did not commit."""
+    """The server answered with an error, and the session lives on."""
 
 
-def patience(seconds: float) -> Waiting:
-    """A `waiting` that gives up on the connection after `seconds`."""
-    deadline = time.monotonic() + seconds
+def deadline(seconds: float = _BRIEF) -> WhileWaiting:
+    """Gives up on the connection after `seconds`."""
+    until = time.monotonic() + seconds
 
-    def waiting() -> None:
-        if time.monotonic() > deadline:
+    def while_waiting() -> None:
+        if time.monotonic() > until:
             raise psycopg.OperationalError(f"no answer from the database in {seconds:g} s")
 
-    return waiting
+    return while_waiting
 
 
-def briefly() -> Waiting:
-    """The patience for a statement of ours that has no reason to take long."""
-    return patience(5)
+class Query:
+    """One use of a named query, which is one statement and answers with one JSON value or none."""
+
+    def __init__(self, query: str, /, **parameters: object) -> None:
+        self.name, self.parameters = query, parameters
+        self.answer: Any = None
+
+
+class _Template(NamedTuple):
+    """A query's text around its parameters: one more of `texts` than of `parameters`."""
+
+    texts: list[str]
+    parameters: list[str]
+
+    def filled(self, value: Callable[[str], bytes]) -> bytes:
+        pieces = [self.texts[0].encode()]
+        for parameter, text in zip(self.parameters, self.texts[1:], strict=True):
+            pieces += value(parameter), text.encode()
+        return b"".join(pieces)
+
+    def in_order(self) -> list[str]:
+        """Its parameters, as they are numbered in a prepared statement."""
+        return list(dict.fromkeys(self.parameters))
 
 
 @cache
-def _template(name: str) -> list[bytes]:
-    return re.split(rb"\$(\d)", QUERIES[name].encode())
+def _template(name: str) -> _Template:
+    pieces = _PARAMETER.split(QUERIES[name])
+    return _Template([text.replace("%%", "%") for text in pieces[::2]], pieces[1::2])
 
 
 class Session:
@@ -71,66 +96,63 @@ class Session:
         self.name = name
         self.conn = connect(url, name, **overrides)
         self.pgconn = self.conn.pgconn
-        self.opened = time.monotonic()
-        self.encoding = "utf-8"
-        self.pid = self.pgconn.backend_pid
-        self._socket = self.pgconn.socket
+        self.socket = self.pgconn.socket
+        self.opened_at = time.monotonic()
+        self.backend_pid = self.pgconn.backend_pid
+        self._encoding = "utf-8"
+        self._prepared: set[str] = set()
         self._poll = select.poll()
-        self._poll.register(self._socket, select.POLLIN)
+        self._poll.register(self.socket, select.POLLIN)
         self._escape = pq.Escaping(self.pgconn).escape_literal
 
     def close(self) -> None:
         self.conn.close()
 
-    def own(self, idle_limit: float, waiting: Waiting) -> None:
+    def set_up_for_bookkeeping(self, idle_limit: float, while_waiting: WhileWaiting) -> None:
         """Set it up for the scheduler's own queries.
 
         It then speaks the database's encoding, so no stored text can fail a whole batch in a
         conversion. SQL_ASCII is any bytes, which we take for UTF-8.
         """
-        self.run(self.query("own_session", str(int(idle_limit * 1000))), waiting)
+        self.ask(Query("own_session", idle_ms=int(idle_limit * 1000)), while_waiting)
         if self.conn.info.encoding != "ascii":
-            self.encoding = self.conn.info.encoding
+            self._encoding = self.conn.info.encoding
 
-    def literal(self, value: Any) -> bytes:
-        """Text as a quoted literal, anything else as JSON in one."""
-        if value is None:
-            return b"NULL"
-        text = value if isinstance(value, str) else _to_json(value)
-        # Stored bytes go back as they came; a character that the database lacks becomes "?".
-        errors = "surrogateescape" if self.encoding == "utf-8" else "replace"
-        return bytes(self._escape(text.encode(self.encoding, errors)))
+    def prepare(self, names: Collection[str], while_waiting: WhileWaiting) -> None:
+        """Have the server plan these queries once."""
+        text = b"".join(map(_prepare_statement, names))
+        list(self.results(text, while_waiting))
+        self._prepared.update(names)
 
-    def query(self, name: str, *values: Any) -> bytes:
-        """A named query with `values` in place of $1, $2, ..."""
-        parts = _template(name).copy()
-        parts[1::2] = [self.literal(values[int(number) - 1]) for number in parts[1::2]]
-        return b"".join(parts)
+    def ask(self, query: Query, while_waiting: WhileWaiting) -> Any:
+        self.run([query], while_waiting)
+        return query.answer
 
-    def run(self, query: bytes, waiting: Waiting) -> list[bytes | None]:
-        """Run our own statements in one round trip. Returns the first value of each."""
-        results = self.results(query, waiting)
-        return [result.get_value(0, 0) if result.ntuples else None for result in results]
+    def run(self, queries: Sequence[Query], while_waiting: WhileWaiting) -> None:
+        """Run them in order, in one round trip, and give each its answer."""
+        results = self.results(b"".join(map(self._statement, queries)), while_waiting)
+        for query, result in zip(queries, results, strict=True):
+            if result.ntuples and (value := result.get_value(0, 0)):
+                query.answer = json.loads(value.decode(self._encoding, "surrogateescape"))
 
-    def parse(self, value: bytes | None) -> Any:
-        return value and json.loads(value.decode(self.encoding, "surrogateescape"))
+    def results(
+        self, text: bytes, while_waiting: WhileWaiting, *, rows: bool = True
+    ) -> Iterator[PGresult]:
+        """Send `text` as it is, and yield the result of each statement in it.
 
-    def results(self, query: bytes, waiting: Waiting, *, rows: bool = True) -> Iterator[PGresult]:
-        """Send `query` as it is, and yield the result of each statement in it.
-
-        `waiting` is called at least ten times a second. Raises Rejected if the server refused;
-        after any other error, nobody knows what became of the query.
+        Raises Rejected if the server answers with an error. After any other error, nobody knows
+        what became of the text.
         """
         pgconn = self.pgconn
-        pgconn.send_query(query)
+        pgconn.send_query(text)
         if not rows:
             pgconn.set_single_row_mode()
-        self._flush(waiting)
+        self._flush(while_waiting)
         error = None
         while True:
             try:
                 while pgconn.is_busy():
-                    self._read(waiting)
+                    self._read(while_waiting)
             except psycopg.OperationalError as lost:
                 raise error or lost from None
             result = pgconn.get_result()
@@ -142,12 +164,10 @@ class Session:
             if status == _FAILED:
                 error = error or self._error(result)
             elif status == _COPY_OUT:
-                while (size := pgconn.get_copy_data(1)[0]) >= 0:
-                    if not size:
-                        self._read(waiting)
+                self._discard_copy(while_waiting)
             elif status == _COPY_IN:
                 pgconn.put_copy_end()
-                self._flush(waiting)
+                self._flush(while_waiting)
             else:
                 yield result
         if error:
@@ -161,51 +181,95 @@ class Session:
         """
         return self.pgconn.exec_(_DISCARD).status != _FAILED
 
-    def cancelling(self, cancelled: Callable[[], object]) -> Waiting:
-        """A `waiting` that cancels the running statement once `cancelled`.
+    def cancelling(self, cancelled: Callable[[], object]) -> WhileWaiting:
+        """Cancels the running statement once `cancelled`.
 
-        It asks again each second, since a cancel that comes before the statement is ignored. The
+        It asks again and again, since a cancel that comes before the statement is ignored. The
         session must not be reused, since one that comes after it would hit the next.
         """
         asked_at = 0.0
 
-        def waiting() -> None:
+        def while_waiting() -> None:
             nonlocal asked_at
-            if cancelled() and time.monotonic() - asked_at > 1:
+            if cancelled() and time.monotonic() - asked_at > _CANCEL_EVERY:
                 with suppress(psycopg.Error):
-                    self.conn.cancel_safe(timeout=2)
+                    self.conn.cancel_safe(timeout=_CANCEL_TIMEOUT)
                 asked_at = time.monotonic()
 
-        return waiting
+        return while_waiting
 
-    def describe(self, result: PGresult) -> str:
+    def message(self, result: PGresult) -> str:
         """An error or a notice in the server's own words."""
-        parts = ((label, result.error_field(field)) for label, field in _ERROR_PARTS.items())
+        parts = ((label, result.error_field(field)) for label, field in _MESSAGE_PARTS.items())
         text = "\n".join(label + self._text(value) for label, value in parts if value)
         return text or self._text(result.error_message).strip()
+
+    def in_transaction(self) -> bool:
+        return self.pgconn.transaction_status != _IDLE
 
     def is_sound(self) -> bool:
         """Whether an idle connection may be used: one that died has something to read."""
         return not self._poll.poll(0)
 
+    def was_notified(self) -> bool:
+        """Since the last call. Raises if the connection is lost."""
+        self.pgconn.consume_input()
+        return bool(list(iter(self.pgconn.notifies, None)))
+
+    def _statement(self, query: Query) -> bytes:
+        def value(parameter: str) -> bytes:
+            return self._literal(query.parameters[parameter])
+
+        template = _template(query.name)
+        if query.name not in self._prepared:
+            return template.filled(value)
+        if not template.parameters:
+            return b"EXECUTE %s;" % query.name.encode()
+        values = b",".join(map(value, template.in_order()))
+        return b"EXECUTE %s(%s);" % (query.name.encode(), values)
+
+    def _literal(self, value: object) -> bytes:
+        """Text as a quoted literal, anything else as JSON in one."""
+        if value is None:
+            return b"NULL"
+        text = value if isinstance(value, str) else _to_json(value)
+        # Stored bytes go back as they came; a character that the database lacks becomes "?".
+        errors = "surrogateescape" if self._encoding == "utf-8" else "replace"
+        return bytes(self._escape(text.encode(self._encoding, errors)))
+
     def _text(self, value: bytes) -> str:
-        return value.decode(self.encoding, "replace")
+        return value.decode(self._encoding, "replace")
 
     def _error(self, result: PGresult) -> psycopg.Error:
-        state = result.error_field(_Field.SQLSTATE)
-        text = (f"{state.decode()}: " if state else "") + self.describe(result)
+        text = self.message(result)
+        if state := result.error_field(_Field.SQLSTATE):
+            text = f"{state.decode()}: {text}"
         if result.error_field(_Field.SEVERITY_NONLOCALIZED) == b"ERROR":
             return Rejected(text)
         return psycopg.OperationalError(text)
 
-    def _read(self, waiting: Waiting) -> None:
-        waiting()
-        if self._poll.poll(100):
+    def _discard_copy(self, while_waiting: WhileWaiting) -> None:
+        while True:
+            size, _ = self.pgconn.get_copy_data(_WITHOUT_WAITING)
+            if size < 0:
+                return
+            if not size:
+                self._read(while_waiting)
+
+    def _read(self, while_waiting: WhileWaiting) -> None:
+        while_waiting()
+        if self._poll.poll(_POLL_MS):
             self.pgconn.consume_input()
 
-    def _flush(self, waiting: Waiting) -> None:
+    def _flush(self, while_waiting: WhileWaiting) -> None:
         while self.pgconn.flush():
             writable = select.poll()
-            writable.register(self._socket, select.POLLOUT)
-            if not writable.poll(100):
-                waiting()
+            writable.register(self.socket, select.POLLOUT)
+            if not writable.poll(_POLL_MS):
+                while_waiting()
+
+
+def _prepare_statement(name: str) -> bytes:
+    template = _template(name)
+    numbers = {parameter: b"$%d" % n for n, parameter in enumerate(template.in_order(), 1)}
+    return b"PREPARE %s AS %s" % (name.encode(), template.filled(numbers.__getitem__))

@@ -3,28 +3,20 @@
 import json
 import logging
 import os
+import sys
+import syslog
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
 
-from jobs.text import printable
+from jobs.text import one_line, printable
+from sql.store.cycle import Outcome
 
 log = logging.getLogger("scheduler")
 
 _LINES_PER_BATCH = 20
-
-
-class Outcome(NamedTuple):
-    """A stored record, for the log and the metrics. The seconds are None if it never began."""
-
-    id: int
-    job: str
-    action: str
-    status: str
-    error: str | None
-    lateness: float | None = None
-    duration: float | None = None
+_ERROR_CHARACTERS = 500
+_PRIORITIES = {"critical": syslog.LOG_CRIT, "error": syslog.LOG_ERR, "warning": syslog.LOG_WARNING}
 
 
 def log_outcomes(outcomes: Sequence[Outcome]) -> None:
@@ -33,34 +25,37 @@ def log_outcomes(outcomes: Sequence[Outcome]) -> None:
         counts = Counter([outcome.status for outcome in outcomes])
         log.info("firings: %s", ", ".join(f"{n} {status}" for status, n in counts.items()))
         outcomes = [o for o in outcomes if o.status != "succeeded"][:_LINES_PER_BATCH]
-    for o in outcomes:
-        log.log(
-            logging.INFO if o.status == "succeeded" else logging.WARNING,
-            "%s: firing %d %s%s",
-            *(o.job, o.id, o.status, f": {o.error[:500]}" if o.error else ""),
-            extra={
-                "fields": {"job": o.job, "firing": o.id, "action": o.action, "status": o.status}
-            },
-        )
+    for outcome in outcomes:
+        level = logging.INFO if outcome.status == "succeeded" else logging.WARNING
+        line = f"{outcome.job_name}: firing {outcome.id} {outcome.status}"
+        if outcome.error:
+            line += f": {outcome.error[:_ERROR_CHARACTERS]}"
+        fields = {
+            "job": outcome.job_name,
+            "firing": outcome.id,
+            "action": outcome.action,
+            "status": outcome.status,
+        }
+        log.log(level, "%s", line, extra={"fields": fields})
 
 
 class Outage:
     """Logs an outage when it starts and when it ends, and in between only a cause not yet told."""
 
     def __init__(self, server: str) -> None:
-        self.server = server
-        self.causes: set[str] = set()
+        self._server = server
+        self._causes: set[str] = set()
 
     def began(self, cause: str, *, retell: bool = False) -> None:
-        cause = " ".join(cause.split())
-        if not self.causes or (retell and cause not in self.causes):
-            log.error("%s is unavailable, waiting for it: %s", self.server, cause)
-            self.causes.add(cause)
+        cause = one_line(cause)
+        if not self._causes or (retell and cause not in self._causes):
+            log.error("%s is unavailable, waiting for it: %s", self._server, cause)
+            self._causes.add(cause)
 
     def ended(self) -> None:
-        if self.causes:
-            log.info("%s is available again", self.server)
-            self.causes.clear()
+        if self._causes:
+            log.info("%s is available again", self._server)
+            self._causes.clear()
 
 
 class _Lines(logging.Formatter):
@@ -71,8 +66,7 @@ class _Lines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message, level = super().format(record), record.levelname.lower()
         if self.style == "journal":  # it stamps the time itself, and reads <N> as the priority
-            priority = {"critical": 2, "error": 3, "warning": 4}.get(level, 6)
-            return f"<{priority}>{printable(message)}"
+            return f"<{_PRIORITIES.get(level, syslog.LOG_INFO)}>{printable(message)}"
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         if self.style == "json":
             fields = getattr(record, "fields", {})
@@ -82,7 +76,7 @@ class _Lines(logging.Formatter):
 
 def start_logging(style: str) -> None:
     """Log to stderr, one line per event. `style` is text or json."""
-    stderr = os.fstat(2)
+    stderr = os.fstat(sys.stderr.fileno())
     if style == "text" and os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}":
         style = "journal"
     stream = logging.StreamHandler()

@@ -1,51 +1,65 @@
-"""For handlers that take batches: a thread that runs one of our queries for each batch."""
+"""A sender with a thread of its own, which makes one round trip to the database for each batch."""
 
-from collections import deque
-from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from time import sleep
+from typing import Generic, Protocol, TypeVar
 
 import psycopg
 
-from handlers import BACKLOG, Context, Failed, Firing, spawn
-from handlers.transport.connections import Connections
-from sql.session import Session
+from handlers import Busy, Context, Failed
+from handlers.framework.firing import IN_FLIGHT, ClaimedFiring
+from handlers.framework.threads import spawn
+from handlers.transport.backlog import Backlog
+from handlers.transport.connections import Connections, Purpose, Use
+from sql.session import Session, WhileWaiting
 
-T = TypeVar("T")
+_ASK_FOR_A_SLOT_EVERY = 0.02
 
 
-class Errand(Generic[T]):
-    def __init__(
-        self, context: Context, purpose: str, work: Callable[[Session, dict[Firing, T]], None]
-    ) -> None:
-        """If `work` loses its connection, the firings that had begun are unknown; others failed."""
-        self.purpose, self.work, self.wake = purpose, work, context.wake
-        self.connections = context.shared(Connections)
-        self.connections.set_up[purpose] = lambda session, waiting: session.own(10, waiting)
-        self.batches: SimpleQueue[dict[Firing, T]] = SimpleQueue()
-        self.sizes: deque[int] = deque()
-        spawn(purpose, self._serve)
+class _Sized(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+T = TypeVar("T", bound=_Sized)
+
+
+class BatchWriter(Generic[T]):
+    def __init__(self, context: Context, name: str) -> None:
+        self._lease = context.settings.intervals.lease
+        self._connections = context.shared(Connections)
+        self._use = Use(Purpose(name, self._set_up))
+        self._backlog = Backlog(context)
+        self._inbox: SimpleQueue[tuple[dict[ClaimedFiring, T], int]] = SimpleQueue()
+        self._waits_for_a_slot = False
+        spawn(name, self._serve)
+
+    def write(self, session: Session, batch: dict[ClaimedFiring, T]) -> None:
+        """If it loses its connection, the firings that had begun are unknown; others failed."""
+        raise NotImplementedError
 
     def accepting(self) -> bool:
-        return sum(list(self.sizes)) < BACKLOG and not self.connections.starved(self.purpose)
+        return self._backlog.has_room() and not self._waits_for_a_slot
 
-    def submit(self, batch: dict[Firing, T], size: int) -> None:
-        if batch:
-            self.sizes.append(size)
-            self.batches.put(batch)
+    def send(self, batch: dict[ClaimedFiring, T]) -> None:
+        size = sum([message.size for message in batch.values()])
+        self._backlog.add(size)
+        self._inbox.put((batch, size))
+
+    def _set_up(self, session: Session, while_waiting: WhileWaiting) -> None:
+        session.set_up_for_bookkeeping(self._lease, while_waiting)
 
     def _serve(self) -> None:
         while True:
-            self._do(self.batches.get())
+            self._handle(*self._inbox.get())
 
-    def _do(self, batch: dict[Firing, T]) -> None:
-        self.sizes.popleft()
-        self.wake()
-        use, session, reusable = (self.purpose, None), None, False
+    def _handle(self, batch: dict[ClaimedFiring, T], size: int) -> None:
+        self._backlog.remove(size)
+        session, reusable = None, False
         try:
-            session = self.connections.take(use, lambda: not all(f.status for f in batch))
-            self.work(session, batch)
-            reusable = not any(firing.cancelled for firing in batch)
+            if session := self._connection(batch):
+                self.write(session, batch)
+                reusable = not any(firing.cancelled for firing in batch)
         except Failed as error:
             for firing in batch:
                 firing.fail(error)
@@ -54,4 +68,17 @@ class Errand(Generic[T]):
                 if not firing.withdraw("failed", f"never sent: {error}"):
                     firing.end("unknown", f"no answer from the database: {error}")
         if session:
-            self.connections.give(use, session, reusable=reusable)
+            self._connections.give(self._use, session, reusable=reusable)
+
+    def _connection(self, batch: dict[ClaimedFiring, T]) -> Session | None:
+        """None if the whole batch has ended before a slot is free."""
+        try:
+            while any(firing.state in IN_FLIGHT for firing in batch):
+                try:
+                    return self._connections.take(self._use)
+                except Busy:
+                    self._waits_for_a_slot = True
+                    sleep(_ASK_FOR_A_SLOT_EVERY)
+            return None
+        finally:
+            self._waits_for_a_slot = False

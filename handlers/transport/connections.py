@@ -4,177 +4,253 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
 from time import monotonic, sleep
+from typing import NamedTuple
 
 import psycopg
 
-from handlers import Context, Failed, spawn
+from handlers import Busy, Context, Failed
 from handlers.framework.log import log
-from sql.session import Session, Waiting
+from handlers.framework.threads import spawn
+from jobs.text import one_line
+from sql.session import Session, WhileWaiting
+from sql.store.statements import CHECK_FOR_LOST_CLIENT
 
-Use = tuple[str, str | None]  # what a connection is for, and its database if not the scheduler's
-
-# A later ALTER ROLE reaches only new sessions, and DROP DATABASE waits 5 s for an idle one.
-MAX_AGE = 50.0
-MAX_IDLE = 3.0
+_MAX_IDLE = 3.0  # DROP DATABASE waits 5 s for an idle connection
+_IDLE_IN_A_SHORTAGE = 0.05
+_NEARLY_RETIRED = 2.0  # a connection with less to live is not kept for a coming firing
 _OPENING_AT_ONCE = 4
-# Stops a statement whose daemon was killed. As a start-up option, it outlasts DISCARD ALL.
-_OPTIONS = " -c client_connection_check_interval=1000"
+_RETRY_REFUSED = 0.2
+_RECENT = 1.0  # how long a refusal, or a firing's wish for a connection, counts
+_POOLER_SILENCE = 1.0  # a new connection that gets no answer for this long has found no backend
+# As a start-up option, it outlasts DISCARD ALL.
+_OPTIONS = "".join(f" -c {name}={value}" for name, value in CHECK_FOR_LOST_CLIENT.items())
 # libpq gives no SQLSTATE for a refused connection. These are PostgreSQL's and PgBouncer's words.
 _NO_SLOT = re.compile(
     "too many clients|too many connections|connection slots|no more connections|query_wait_timeout"
 )
 
 
+@dataclass(eq=False)
+class Purpose:
+    name: str  # ends the session's application_name
+    set_up: Callable[[Session, WhileWaiting], None]
+
+
+class Use(NamedTuple):
+    """A connection serves one use for all its life."""
+
+    purpose: Purpose
+    database: str | None = None  # if not the scheduler's
+
+
+@dataclass(slots=True, eq=False)
+class _Idle:
+    use: Use
+    session: Session
+    since: float
+
+
+class _Failure(NamedTuple):
+    tried_at: float
+    error: str
+
+
 class Connections:
     """Connections open in threads of their own, and a firing takes whichever is free first.
 
     So when slots are short, or a pooler keeps a new client waiting, firings share what there is.
+    Any thread may call it: all its state is under one lock.
     """
 
     def __init__(self, context: Context) -> None:
-        self.context = context
-        # For each purpose, what makes a new connection ready for it.
-        self.set_up: dict[str, Callable[[Session, Waiting], None]] = {}
-        self.lock = threading.Lock()
-        self.changed = threading.Condition(self.lock)
-        self.idle: list[tuple[Use, Session, float]] = []
-        self.open: Counter[Use] = Counter()
-        self.opening: Counter[Use] = Counter()
-        self.waiting: Counter[Use] = Counter()
-        self.errors: dict[Use, tuple[float, str]] = {}
-        self.refused_at = -MAX_AGE
-        context.chores.append(self._retire_idle)
+        self._context = context
+        self._max_age = context.settings.intervals.connection_age
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._idle: list[_Idle] = []
+        self._open: Counter[Use] = Counter()
+        self._opening: Counter[Use] = Counter()
+        self._waiting: Counter[Use] = Counter()
+        self._failures: dict[Use, _Failure] = {}
+        # The uses that find no slot: when each was last refused one, and last asked for one.
+        self._refused_at: dict[Use, float] = {}
+        self._wanted_at: dict[Use, float] = {}
+        self._short_at = -inf  # the last refusal that closing one of ours could have prevented
+        self._told_at = -inf
+        context.every_second.append(self._tidy)
 
-    def starved(self, purpose: str) -> bool:
-        """Whether a firing is waiting for a slot that the server refused."""
-        return self._short() and any(use[0] == purpose for use in list(self.waiting))
-
-    def take(self, use: Use, wanted: Callable[[], bool]) -> Session:
-        """A sound connection. Waits as long as it is `wanted`; raises Failed if there is none."""
+    def take(self, use: Use) -> Session:
+        """A sound connection. Raises Busy while there is no slot, or else Failed."""
         while True:
-            with self.lock:
-                session = self._pop(use) or self._wait(use, wanted)
+            with self._lock:
+                session = self._pop(use) or self._wait(use)
             if session.is_sound():
                 return session
             self.give(use, session, reusable=False)
 
     def give(self, use: Use, session: Session, *, reusable: bool) -> None:
         now = monotonic()
-        with self.lock:
-            in_the_way = self._short() and any(not self.open[other] for other in self.waiting)
-            if reusable and now - session.opened < MAX_AGE and not in_the_way:
-                self.idle.append((use, session, now))
+        with self._lock:
+            if reusable and now - session.opened_at < self._max_age and not self._owes_a_slot(now):
+                self._idle.append(_Idle(use, session, now))
             else:
                 self._close(use, session)
-            if use in self.waiting:
-                self.changed.notify(1 if len(self.waiting) == 1 else self.waiting.total())
+            if len(self._waiting) > 1:
+                self._changed.notify_all()
+            elif use in self._waiting:
+                self._changed.notify()
 
     def warm(self, use: Use, wanted: int) -> None:
-        """Have that many connections ready a moment from now, or one while slots are short."""
+        """Have that many connections ready a moment from now, or one if slots have been short."""
         now = monotonic()
-        with self.lock:
-            ready: list[tuple[Use, Session, float]] = []
+        with self._lock:
+            ready: list[_Idle] = []
             while len(ready) < wanted and (session := self._pop(use)):
-                if now - session.opened < MAX_AGE - 2:
-                    ready.append((use, session, now))
+                if now - session.opened_at < self._max_age - _NEARLY_RETIRED:
+                    ready.append(_Idle(use, session, now))
                 else:
                     self._close(use, session)
-            self.idle += ready
-            wanted = 1 if now - self.refused_at < MAX_AGE else wanted
-            while len(ready) + self.opening[use] < wanted and not self._full():
-                self._open(use)
+            self._idle += ready
+            if use in self._refused_at or now - self._short_at < self._max_age:
+                wanted = 1
+            while len(ready) + self._opening[use] < wanted and not self._full():
+                self._start_opening(use)
 
-    def _short(self) -> bool:
-        return monotonic() - self.refused_at < 1
-
-    def _full(self) -> bool:
-        return self.open.total() + self.opening.total() >= self.context.workers
-
-    def _retire_idle(self, max_idle: float = MAX_IDLE) -> None:
+    def _tidy(self) -> None:
         now = monotonic()
-        with self.lock:
-            for entry in self.idle.copy():
-                if now - entry[2] >= max_idle:
-                    self.idle.remove(entry)
-                    self._close(*entry[:2])
+        with self._lock:
+            self._retire_idle(_MAX_IDLE)
+            for times in (self._refused_at, self._wanted_at):
+                for use in [use for use, at in times.items() if now - at > self._max_age]:
+                    del times[use]
 
-    def _pop(self, use: Use) -> Session | None:
-        for index in range(len(self.idle) - 1, -1, -1):
-            if self.idle[index][0] == use:
-                return self.idle.pop(index)[1]
-        return None
+    # The rest, but for _connect and _while_kept_waiting, is called with the lock held.
 
-    def _wait(self, use: Use, wanted: Callable[[], bool]) -> Session:
+    def _wait(self, use: Use) -> Session:
         asked_at = monotonic()
-        self.waiting[use] += 1
+        self._waiting[use] += 1
         try:
             while not (session := self._pop(use)):
-                failed_at, error = self.errors.get(use, (0.0, ""))
-                if failed_at > asked_at or not wanted():
-                    raise Failed(f"never sent: {error}")
-                if self.opening[use] < min(self.waiting[use], _OPENING_AT_ONCE):
-                    if self._full() and self.idle:
-                        self._close(*self.idle.pop(0)[:2])
-                    self._open(use)
-                self.changed.wait(0.1)
+                failure = self._failures.get(use)
+                if failure and failure.tried_at > asked_at:
+                    raise Failed(f"never sent: {failure.error}")
+                refused = _is_recent(self._refused_at, use)
+                at_once = 1 if refused else min(self._waiting[use], _OPENING_AT_ONCE)
+                if self._opening[use] < at_once:
+                    self._start_opening(use)
+                if refused:
+                    self._wanted_at[use] = monotonic()
+                    raise Busy(use.database or "")
+                self._changed.wait(_RECENT)
             return session
         finally:
-            _one_less(self.waiting, use)
+            _one_less(self._waiting, use)
+
+    def _owes_a_slot(self, now: float) -> bool:
+        """Whether slots are short, and a use that has none wants one."""
+        return now - self._short_at < _RECENT and any(
+            _is_recent(self._wanted_at, use) and not self._open[use] for use in self._wanted_at
+        )
+
+    def _full(self) -> bool:
+        return self._open.total() + self._opening.total() >= self._context.settings.workers
+
+    def _pop(self, use: Use) -> Session | None:
+        for index in reversed(range(len(self._idle))):
+            if self._idle[index].use == use:
+                return self._idle.pop(index).session
+        return None
+
+    def _retire_idle(self, longest: float) -> None:
+        now = monotonic()
+        for idle in [idle for idle in self._idle if now - idle.since >= longest]:
+            self._idle.remove(idle)
+            self._close(idle.use, idle.session)
 
     def _close(self, use: Use, session: Session) -> None:
         session.close()
-        _one_less(self.open, use)
+        _one_less(self._open, use)
 
-    def _open(self, use: Use) -> None:
-        self.opening[use] += 1
+    def _start_opening(self, use: Use) -> None:
+        if self._full() and self._idle:
+            oldest = self._idle.pop(0)
+            self._close(oldest.use, oldest.session)
+        self._opening[use] += 1
         spawn("connect", self._connect, use)
 
     def _connect(self, use: Use) -> None:
-        (purpose, database), began, session = use, monotonic(), None
+        tried_at, session = monotonic(), None
         try:
-            name = f"scheduler {self.context.daemon} {purpose}"
-            options = None if self.context.options is None else self.context.options + _OPTIONS
-            session = Session(self.context.database_url, name, dbname=database, options=options)
-            self.set_up[purpose](session, self._kept_waiting(use))
+            session = self._new_session(use)
         except (psycopg.Error, OSError, UnicodeError) as error:
-            if session:
-                session.close()
-            session = None
             if _NO_SLOT.search(str(error)):
                 # Another database's own limit is no reason to hold back the jobs of this one.
-                if not (database and "for database" in str(error)):
-                    self._refused(str(error))
-                sleep(0.2)
+                own_limit = bool(use.database) and "for database" in str(error)
+                self._refuse(use, str(error), ours_count=not own_limit)
+                sleep(_RETRY_REFUSED)
             else:
-                self.errors[use] = began, str(error)
-        with self.lock:
-            _one_less(self.opening, use)
+                with self._lock:
+                    self._failures[use] = _Failure(tried_at, str(error))
+                    self._refused_at.pop(use, None)
+        with self._lock:
+            _one_less(self._opening, use)
             if session:
-                self.errors.pop(use, None)
-                self.open[use] += 1
-                self.idle.append((use, session, monotonic()))
-            self.changed.notify_all()
+                self._failures.pop(use, None)
+                self._refused_at.pop(use, None)
+                self._open[use] += 1
+                self._idle.append(_Idle(use, session, monotonic()))
+            self._changed.notify_all()
 
-    def _kept_waiting(self, use: Use) -> Waiting:
+    def _new_session(self, use: Use) -> Session:
+        context = self._context
+        options = context.installation.options
+        session = Session(
+            context.settings.database_url,
+            f"scheduler {context.daemon} {use.purpose.name}",
+            dbname=use.database,
+            options=None if options is None else options + _OPTIONS,
+        )
+        try:
+            use.purpose.set_up(session, self._while_kept_waiting(use))
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    def _while_kept_waiting(self, use: Use) -> WhileWaiting:
         """A pooler with no backend free lets a client in, then holds its first query."""
         since = monotonic()
 
-        def waiting() -> None:
-            if monotonic() - since > 1:
-                self._refused("a new connection gets no answer")
-                if use not in self.waiting:
+        def while_waiting() -> None:
+            if monotonic() - since > _POOLER_SILENCE:
+                needed = use in self._waiting or _is_recent(self._wanted_at, use)
+                self._refuse(use, "a new connection gets no answer", ours_count=True)
+                if not needed:
                     raise psycopg.OperationalError("too many connections, and none is needed now")
 
-        return waiting
+        return while_waiting
 
-    def _refused(self, reason: str) -> None:
-        with self.lock:
-            last, self.refused_at = self.refused_at, monotonic()
-        if monotonic() - last > MAX_AGE:
-            log.warning("out of connection slots, so firings wait: %s", " ".join(reason.split()))
-        if any(not self.open[use] for use in list(self.waiting)):
-            self._retire_idle(0.05)
+    def _refuse(self, use: Use, reason: str, *, ours_count: bool) -> None:
+        """`ours_count`: whether the limit is one that our other connections count towards."""
+        with self._lock:
+            now = self._refused_at[use] = monotonic()
+            if use in self._waiting:
+                self._wanted_at[use] = now
+            if ours_count:
+                self._short_at = now
+            if self._owes_a_slot(now):
+                self._retire_idle(_IDLE_IN_A_SHORTAGE)
+            is_news, self._told_at = now - self._told_at > self._max_age, now
+            self._changed.notify_all()
+        if is_news:
+            log.warning("out of connection slots, so firings wait: %s", one_line(reason))
+
+
+def _is_recent(times: dict[Use, float], use: Use) -> bool:
+    return monotonic() - times.get(use, -inf) < _RECENT
 
 
 def _one_less(counter: Counter[Use], use: Use) -> None:

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import lru_cache
 
 from handlers import Firing
 from jobs.errors import BadInput
 
-Reply = Callable[[Firing, dict[str, str], bytes], None]
-
 # The server closes the connection at a protocol line of 4,096 bytes.
 MAX_SUBJECT = 2048
-_FRAME = len("NATS/1.0\r\n\r\n")
+_AROUND_ALL_HEADERS = len("NATS/1.0\r\n\r\n")
+_AROUND_EACH_HEADER = len(": \r\n")
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\0-\x08\n-\x1f\x7f]")
 _OUR_HEADERS = {
@@ -25,23 +25,36 @@ _OUR_HEADERS = {
 
 
 @dataclass(slots=True)
+class Verdict:
+    """What a reply means for its firing's record."""
+
+    status: str
+    error: str | None = None
+    detail: str | None = None
+
+
+# Given a reply's headers, their names in lower case, and its body.
+ReadReply = Callable[[dict[str, str], bytes], Verdict]
+
+
+@dataclass(slots=True)
 class Message:
-    firing: Firing
     subject: str
     headers: dict[str, str]
     body: bytes
-    # Ends the firing, given the reply's headers (in lower case) and body. None: no reply is read.
-    on_reply: Reply | None = None
+    read_reply: ReadReply | None = None  # None: no reply is asked for
+    receiver: str = ""  # for whom it is to be signed
     # What the server holds against its max_payload, which counts the headers too.
     size: int = field(init=False)
 
     def __post_init__(self) -> None:
         text = "".join(self.headers) + "".join(self.headers.values())
-        self.size = len(self.body) + len(text.encode()) + 4 * len(self.headers) + _FRAME
+        framing = _AROUND_EACH_HEADER * len(self.headers) + _AROUND_ALL_HEADERS
+        self.size = len(self.body) + len(text.encode()) + framing
 
     def add_header(self, name: str, value: str) -> None:
         self.headers[name] = value
-        self.size += len(f"{name}: {value}\r\n".encode())
+        self.size += len(f"{name}{value}".encode()) + _AROUND_EACH_HEADER
 
 
 @lru_cache(maxsize=1024)
@@ -51,8 +64,8 @@ def check_subject(key: str, subject: str) -> None:
         raise BadInput(f"{key!r}: a subject may have {MAX_SUBJECT} bytes at most")
     if " " in subject or not subject.isprintable() or {"", "*", ">"} & set(subject.split(".")):
         raise BadInput(
-            f"{key!r}: {subject!r} is no subject; "
-            "join words with single dots, without spaces or wildcards"
+            f"{key!r}: {subject!r} is no subject",
+            "join words with single dots, without spaces or wildcards",
         )
 
 
@@ -67,7 +80,7 @@ def check_headers(headers: object) -> None:
         raise BadInput('\'headers\' must be an object, such as {"Trace-Id": "7"}')
     for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name):
-            raise BadInput(f"'headers': {name[:200]!r} is no header name; use letters, digits, -")
+            raise BadInput(f"'headers': {name[:200]!r} is no header name", "use letters, digits, -")
         if name.lower() in _OUR_HEADERS:
             raise BadInput(f"'headers' may not set {name}: the scheduler does")
         check_header_value(f"'headers': {name!r}", value)
@@ -80,12 +93,17 @@ def no_responders(headers: dict[str, str], body: bytes) -> bool:
 
 def headers_for(firing: Firing, installation: str, more: Mapping[str, str]) -> dict[str, str]:
     """The message id depends on the occurrence, not on its record, so it survives a restore."""
-    claim = firing.claim
-    manual = f"/manual-{firing.id}" if claim.manual else ""
+    stamp = _stamp(firing.scheduled_for)
+    manual = f"/manual-{firing.id}" if firing.manual else ""
     return {
         "Scheduler-Job": firing.job_name,
         "Scheduler-Firing-Id": str(firing.id),
-        "Scheduler-Scheduled-For": claim.stamp,
-        "Nats-Msg-Id": f"{installation}/{firing.job_name}/{claim.stamp}{manual}",
+        "Scheduler-Scheduled-For": stamp,
+        "Nats-Msg-Id": f"{installation}/{firing.job_name}/{stamp}{manual}",
         **more,
     }
+
+
+@lru_cache(maxsize=1)  # firings come in the order of their occurrences
+def _stamp(instant: datetime) -> str:
+    return instant.isoformat().replace("+00:00", "Z")

@@ -9,6 +9,8 @@ from urllib.parse import unquote, urlsplit
 
 from jobs.errors import BadInput
 
+_DEFAULT_PORT = 4222
+
 
 def servers(env: Mapping[str, str]) -> list[dict[str, Any]]:
     """The arguments for each server of NATS_URL. No error quotes a URL: it may hold a password."""
@@ -20,13 +22,15 @@ def servers(env: Mapping[str, str]) -> list[dict[str, Any]]:
 def _server(url: str) -> dict[str, Any]:
     try:
         parts = urlsplit(url if "://" in url else f"nats://{url}")
-        port = parts.port or 4222
+        port = parts.port or _DEFAULT_PORT
     except ValueError:
         parts = urlsplit("")
-    if parts.scheme not in ("nats", "tls") or not parts.hostname or "@" in "".join(parts[2:]):
+    after_host = parts.path + parts.query + parts.fragment
+    if parts.scheme not in ("nats", "tls") or not parts.hostname or "@" in after_host:
         raise BadInput(
-            "NATS_URL: write nats://[USER:PASSWORD@]HOST[:PORT] or tls://..., with commas between "
-            "servers and special characters percent-encoded"
+            "write nats://[USER:PASSWORD@]HOST[:PORT] or tls://..., with commas between "
+            "servers and special characters percent-encoded",
+            field="NATS_URL",
         )
     host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
     login = _user(unquote(parts.username or ""), unquote(parts.password or ""))
@@ -44,18 +48,20 @@ def _user(user: str, password: str) -> dict[str, Any]:
 
 def _login(env: Mapping[str, str]) -> dict[str, Any]:
     if env.get("NATS_PASSWORD") and not env.get("NATS_USER"):
-        raise BadInput("NATS_PASSWORD: set NATS_USER too")
+        raise BadInput("set NATS_USER too", field="NATS_PASSWORD")
     login = _user(env.get("NATS_USER", ""), env.get("NATS_PASSWORD", ""))
     if path := env.get("NATS_CREDS"):
         try:
             creds = Path(path).read_bytes()
         except OSError as error:
-            raise BadInput(f"NATS_CREDS: cannot read {path}: {error.strerror}") from None
+            raise BadInput(f"cannot read {path}: {error.strerror}", field="NATS_CREDS") from None
         # nats-py would look for a missing part for ever.
         if b"BEGIN NATS USER JWT" not in creds or b"BEGIN USER NKEY SEED" not in creds:
-            raise BadInput(f"NATS_CREDS: {path} must hold both a user JWT and its seed")
+            raise BadInput(f"{path} must hold both a user JWT and its seed", field="NATS_CREDS")
         if not importlib.util.find_spec("nkeys"):
-            raise BadInput("NATS_CREDS: needs the nkeys package; install the 'nkeys' extra")
+            raise BadInput(
+                "needs the nkeys package", "install the 'nkeys' extra", field="NATS_CREDS"
+            )
         login["user_credentials"] = path
     return login
 
@@ -63,7 +69,7 @@ def _login(env: Mapping[str, str]) -> dict[str, Any]:
 def _tls(env: Mapping[str, str]) -> dict[str, Any]:
     ca, cert, key = (env.get(f"NATS_{name}") or None for name in ("CA", "CERT", "KEY"))
     if key and not cert:
-        raise BadInput("NATS_KEY: set NATS_CERT too")
+        raise BadInput("set NATS_CERT too", field="NATS_KEY")
     if not ca and not cert:
         return {}
     setting = "NATS_CA"
@@ -73,5 +79,5 @@ def _tls(env: Mapping[str, str]) -> dict[str, Any]:
         if cert:
             context.load_cert_chain(cert, key, password="")
     except OSError as error:
-        raise BadInput(f"{setting}: name readable PEM files: {error}") from None
+        raise BadInput(f"name readable PEM files: {error}", field=setting) from None
     return {"tls": context}

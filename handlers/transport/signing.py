@@ -1,4 +1,4 @@
-"""The token that lets a receiver name its caller: a JWT, signed with that receiver's own key."""
+"""The way out for requests. Each gets a JWT, signed with its receiver's own key."""
 
 import hashlib
 import hmac
@@ -6,7 +6,13 @@ import time
 from base64 import urlsafe_b64encode
 from json.encoder import encode_basestring_ascii as quoted
 
+from handlers import Context
+from handlers.framework.firing import ClaimedFiring
+from handlers.transport.batch_writer import BatchWriter
+from handlers.transport.bridge import Bridge
 from handlers.transport.message import Message
+from sql.session import Session
+from sql.store.messages import receiver_keys
 
 LIFETIME = 60
 
@@ -18,22 +24,46 @@ def _encode(data: bytes) -> bytes:
 _HEADER = _encode(b'{"alg":"HS256","typ":"JWT"}')
 
 
-class Signer:
+class SigningSender(BatchWriter[Message]):
+    """Signs each message for its `receiver`, and passes it on to the bridge."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, "keys")
+        self._service = context.settings.env.get("SCHEDULER_SERVICE_NAME") or "scheduler"
+        self._bridge = context.shared(Bridge)
+
+    def accepting(self) -> bool:
+        return super().accepting() and self._bridge.accepting()
+
+    def send(self, batch: dict[ClaimedFiring, Message]) -> None:
+        if not self._bridge.fail_if_down(batch):  # no key is made for what cannot be sent
+            super().send(batch)
+
+    def write(self, session: Session, batch: dict[ClaimedFiring, Message]) -> None:
+        """Keys are read for each batch, so that a replaced one is used from the next request on."""
+        keys = receiver_keys(session, {message.receiver for message in batch.values()})
+        signers = {name: _Signer(self._service, name, key) for name, key in keys.items()}
+        for message in batch.values():
+            signers[message.receiver].sign(message)
+        self._bridge.send(batch)
+
+
+class _Signer:
     """Signs requests from one service to one receiver."""
 
     def __init__(self, service: str, receiver: str, key: str) -> None:
-        self.parties = f'"iss":{quoted(service)},"sub":{quoted(service)},"aud":{quoted(receiver)}'
-        self.keyed = hmac.new(key.encode(errors="surrogateescape"), digestmod="sha256")
+        self._parties = f'"iss":{quoted(service)},"sub":{quoted(service)},"aud":{quoted(receiver)}'
+        self._keyed = hmac.new(key.encode(errors="surrogateescape"), digestmod="sha256")
 
     def sign(self, message: Message) -> None:
         now = int(time.time())
         claims = (
-            f'{{{self.parties},"jti":{quoted(message.headers["Nats-Msg-Id"])},'
+            f'{{{self._parties},"jti":{quoted(message.headers["Nats-Msg-Id"])},'
             f'"iat":{now},"exp":{now + LIFETIME},"nats_subject":{quoted(message.subject)},'
             f'"body_sha256":"{hashlib.sha256(message.body).hexdigest()}"}}'
         )
         signed = b"%s.%s" % (_HEADER, _encode(claims.encode()))
-        mac = self.keyed.copy()
+        mac = self._keyed.copy()
         mac.update(signed)
         token = b"%s.%s" % (signed, _encode(mac.digest()))
         message.add_header("Authorization", f"Bearer {token.decode()}")

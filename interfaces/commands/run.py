@@ -2,17 +2,20 @@
 
 import logging
 import os
-import signal
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NoReturn
 
 from handlers.framework.log import log, start_logging
+from handlers.framework.settings import Settings
+from handlers.framework.status import LoopStatus, Observer, Phase
 from interfaces.commands.command import Args, Commands, add_command, add_setting, environment
 from jobs.errors import BadInput
-from scheduler import Daemon, Settings, leave
+from scheduler import Daemon, Fatal, leave
 
 if TYPE_CHECKING:
     from interfaces.host.local import Servers
+
+_CONNECTIONS_FOR_PEOPLE = 50
 
 
 def register(commands: Commands) -> None:
@@ -47,30 +50,32 @@ def run(args: Args) -> NoReturn:
         servers = None
         if folder := env.get("SCHEDULER_LOCAL"):
             if "NATS_URL" in args:
-                raise BadInput("--local starts a NATS of its own; leave --nats out")
-            # Room for the workers, their spares for other databases, and people.
-            servers = stack.enter_context(local.serve(folder, 2 * settings.workers + 50))
+                raise BadInput("--local starts a NATS of its own", "leave --nats out")
+            # Room for the workers, and as many again for other databases.
+            connections = 2 * settings.workers + _CONNECTIONS_FOR_PEOPLE
+            servers = stack.enter_context(local.serve(folder, connections))
             settings = Settings.read(env | servers.variables)
             log.info("local servers are up; other commands reach them with --local %s", folder)
         daemon = Daemon(settings)
+        observers: list[Observer] = []
         if servers:
-            daemon.on_turn.append(lambda: _stop_without(servers, daemon))
+            observers.append(_LocalServersWatch(servers, daemon))
         if http:
-            watcher = metrics.Metrics(daemon)
-            http.start({"/metrics": watcher.scrape, "/healthz": watcher.health})
-        notifier = systemd.Notifier(daemon, manager) if manager else None
-        if notifier:
-            daemon.on_turn.append(notifier.turn)
-        code = daemon.run()
-        if notifier:
-            notifier.turn()  # an idle daemon stops between two turns
+            observers.append(counts := metrics.Metrics(daemon))
+            http.start({"/metrics": counts.scrape, "/healthz": counts.health})
+        if manager:
+            observers.append(systemd.Notifier(manager))
+        code = daemon.run(observers)
         logging.disable()  # that the local servers now go away is no outage
     leave(code)
 
 
-def _stop_without(servers: "Servers", daemon: Daemon) -> None:
+class _LocalServersWatch(Observer):
     """Nobody else would start a local server again, so waiting for it would never end."""
-    if not daemon.exit_code and (death := servers.death()):
-        log.critical("%s", death)
-        daemon.exit_code = 1
-        os.kill(os.getpid(), signal.SIGTERM)
+
+    def __init__(self, servers: "Servers", daemon: Daemon) -> None:
+        self._servers, self._daemon = servers, daemon
+
+    def turned(self, status: LoopStatus) -> None:
+        if status.phase is Phase.RUNNING and (death := self._servers.death()):
+            self._daemon.tell(Fatal(str(death)))

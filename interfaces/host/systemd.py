@@ -4,26 +4,25 @@ import socket
 from contextlib import suppress
 from time import monotonic
 
-from scheduler import Daemon
+from handlers.framework.status import LoopStatus, Observer, Phase
 
 _FEED_EVERY = 0.5
 
 
-class Notifier:
-    """The loop itself calls `turn`, so a loop that hangs starves the watchdog."""
+class Notifier(Observer):
+    """The loop itself calls `turned`, so a loop that hangs starves the watchdog."""
 
-    def __init__(self, daemon: Daemon, address: str) -> None:
-        self.daemon = daemon
+    def __init__(self, address: str) -> None:
         self.address = "\0" + address[1:] if address.startswith("@") else address
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.socket.setblocking(False)
         self.told = ""
         self.feed_at = 0.0
 
-    def turn(self) -> None:
-        if self.daemon.stopping:
+    def turned(self, status: LoopStatus) -> None:
+        if status.phase is not Phase.RUNNING:
             state = "STOPPING=1\nSTATUS=stopping: waiting for firings in flight"
-        elif self.daemon.connected:
+        elif status.connected:
             state = "READY=1\nSTATUS=running"
         else:
             state = "STATUS=waiting for the database"

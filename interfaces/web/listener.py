@@ -4,17 +4,21 @@ import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
-from handlers import spawn
 from handlers.framework.log import log
+from handlers.framework.threads import spawn
+from jobs.durations import HOUR
 from jobs.errors import BadInput
 
 Pages = dict[str, Callable[[], tuple[int, str]]]
 
 MAX_CLIENTS = 32
+_ADDRESS = re.compile(r"(?:(?P<host>[\w.-]+):|\[(?P<ipv6>[^]]+)\]:)?(?P<port>\d{1,5})", re.ASCII)
+_HIGHEST_PORT = 65535
 
 
 class Listener(ThreadingTCPServer):
@@ -23,20 +27,24 @@ class Listener(ThreadingTCPServer):
 
     def __init__(self, address: str) -> None:
         """Binds at once, so that a bad address stops the start."""
-        parts = re.fullmatch(r"(?:([\w.-]+):|\[([^]]+)\]:)?(\d{1,5})", address, re.ASCII)
-        if not parts or not 0 < int(parts[3]) < 65536:
-            raise BadInput("listen: write PORT, HOST:PORT or [IPV6]:PORT, such as 0.0.0.0:9464")
-        self.address_family = socket.AF_INET6 if parts[2] else socket.AF_INET
+        parts = _ADDRESS.fullmatch(address)
+        if not parts or not 0 < int(parts["port"]) <= _HIGHEST_PORT:
+            raise BadInput(
+                "write PORT, HOST:PORT or [IPV6]:PORT, such as 0.0.0.0:9464", field="listen"
+            )
+        self.address_family = socket.AF_INET6 if parts["ipv6"] else socket.AF_INET
         self.pages: Pages = {}
         self.clients: dict[socket.socket, None] = {}  # oldest first
         try:
-            super().__init__((parts[1] or parts[2] or "127.0.0.1", int(parts[3])), _Request)
+            super().__init__(
+                (parts["host"] or parts["ipv6"] or "127.0.0.1", int(parts["port"])), _Request
+            )
         except OSError as error:
             raise OSError(f"listen: cannot use {address}: {error.strerror}") from None
 
     def start(self, pages: Pages) -> None:
         self.pages = pages
-        spawn("listener", self.serve_forever, 3600)
+        spawn("listener", self.serve_forever, HOUR)  # it need not wake to look for a shutdown
         log.info("serving %s on %s port %d", " and ".join(pages), *self.server_address[:2])
 
     def process_request(self, request: Any, client_address: Any) -> None:
@@ -65,7 +73,9 @@ class _Request(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         page = self.server.pages.get(self.path.partition("?")[0])
-        status, text = page() if page else (404, f"try {' or '.join(self.server.pages)}\n")
+        status, text = (
+            page() if page else (HTTPStatus.NOT_FOUND, f"try {' or '.join(self.server.pages)}\n")
+        )
         body = text.encode()
         self.send_response_only(status)
         self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")

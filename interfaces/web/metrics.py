@@ -1,15 +1,16 @@
 """The pages of --listen: /healthz, and /metrics in Prometheus's text format."""
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from http import HTTPStatus
 from itertools import accumulate
 from time import monotonic
 
-from handlers.framework.log import Outcome
+from handlers.framework.status import LoopStatus, Observer, Phase
 from interfaces.web.job_metrics import JobMetrics
 from interfaces.web.prometheus import Sample, family, gauge, gauges
-from scheduler import SILENCE, VERSION, Daemon
+from scheduler import VERSION, Daemon
+from sql.store.cycle import Outcome
 
 STATUSES = "succeeded", "failed", "unknown", "skipped"
 # One label for all the types that have no handler: they are free text, and so without number.
@@ -35,44 +36,43 @@ class Histogram:
         yield Sample({"action": action}, totals[-1], "_count")
 
 
-class Metrics:
+class Metrics(Observer):
     """Only the loop writes, and to keys that exist from the start, so it never waits for a lock."""
 
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
-        self.firings = {a: dict.fromkeys(STATUSES, 0) for a in (*daemon.lanes, UNHANDLED)}
-        self.lateness = {action: Histogram() for action in daemon.lanes}
-        self.duration = {action: Histogram() for action in daemon.lanes}
-        self.turned = monotonic()
+        self.firings = {a: dict.fromkeys(STATUSES, 0) for a in (*daemon.handlers, UNHANDLED)}
+        self.lateness = {action: Histogram() for action in daemon.handlers}
+        self.duration = {action: Histogram() for action in daemon.handlers}
         self.jobs = JobMetrics(daemon.settings.database_url)
-        daemon.on_outcomes.append(self._count)
-        daemon.on_turn.append(self._turn)
+        self.status = LoopStatus(daemon.phase, connected=False, links={}, in_flight={})
+        self.turned_at = monotonic()
+
+    def turned(self, status: LoopStatus) -> None:
+        self.status, self.turned_at = status, monotonic()
+
+    def stored(self, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            action, lateness, duration = outcome.action, outcome.lateness, outcome.duration
+            self.firings.get(action, self.firings[UNHANDLED])[outcome.status] += 1
+            if lateness is not None and duration is not None:
+                self.lateness[action].add(lateness)
+                self.duration[action].add(duration)
 
     def health(self) -> tuple[int, str]:
-        if self.daemon.stopping:
-            return 503, "stopping\n"
-        if not self.daemon.connected:
-            return 503, "waiting for the database\n"
-        if monotonic() - self.turned > SILENCE:
-            return 503, "the loop is stalled\n"
-        return 200, "ok\n"
+        if self.daemon.phase is not Phase.RUNNING:
+            return HTTPStatus.SERVICE_UNAVAILABLE, "stopping\n"
+        if not self.status.connected:
+            return HTTPStatus.SERVICE_UNAVAILABLE, "waiting for the database\n"
+        if monotonic() - self.turned_at > self.daemon.settings.intervals.silence:
+            return HTTPStatus.SERVICE_UNAVAILABLE, "the loop is stalled\n"
+        return HTTPStatus.OK, "ok\n"
 
     def scrape(self) -> tuple[int, str]:
-        installation = self.jobs.text() if self.daemon.connected else None
-        return 200, "".join(self._own(installation is not None)) + (installation or "")
-
-    def _turn(self) -> None:
-        self.turned = monotonic()
-
-    def _count(self, outcomes: list[Outcome]) -> None:
-        for o in outcomes:
-            self.firings.get(o.action, self.firings[UNHANDLED])[o.status] += 1
-            if o.lateness is not None and o.duration is not None and o.action in self.lateness:
-                self.lateness[o.action].add(o.lateness)
-                self.duration[o.action].add(o.duration)
+        of_jobs = self.jobs.text() if self.status.connected else None
+        return HTTPStatus.OK, "".join(self._own(of_jobs is not None)) + (of_jobs or "")
 
     def _own(self, answered: bool) -> Iterator[str]:
-        daemon = self.daemon
         yield gauges("build_info", "The daemon's version.", "version", {VERSION: 1})
         yield family(
             "firings_total",
@@ -90,10 +90,10 @@ class Metrics:
         ):
             samples = [s for action, h in histograms.items() for s in h.samples(action)]
             yield family(f"firing_{name}_seconds", "histogram", help, samples)
-        flying = Counter(firing.claim.action for firing in daemon.in_flight())
-        counts = {action: flying[action] for action in self.lateness}
+        status = self.status
+        counts = {action: status.in_flight.get(action, 0) for action in self.lateness}
         yield gauges("firings_in_flight", "Firings that have not ended.", "action", counts)
-        links = {name.lower(): not cause for name, cause in daemon.context.links.copy().items()}
-        links["database"] = daemon.connected
+        links = {name.lower(): not why_down for name, why_down in status.links.items()}
+        links["database"] = status.connected
         yield gauges("connection_up", "1 if connected to the server.", "server", links)
         yield gauge("job_metrics_up", "1 if the database gave the figures on jobs.", answered)

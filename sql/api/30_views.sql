@@ -1,11 +1,6 @@
 -- What users read. Add a column at the end of its view: any other change makes it a new view, and
 -- users must then drop their own views on it to upgrade.
---
--- Two forms here and in the other files are for the planner:
--- * "job_name BETWEEN x AND x ORDER BY job_name DESC, id DESC" finds a job's latest firings. With
---   "=" the planner drops job_name from the order, and may walk all firings by id for a quiet job's.
--- * "(SELECT true FROM ... WHERE key = x)" is one index lookup. EXISTS may read the whole table
---   into a hash instead.
+-- docs/architecture.md explains the forms that are there for the planner.
 
 CREATE OR REPLACE VIEW scheduler.jobs AS
 SELECT name, schedule, timezone, action, payload, active, timeout, overlap, grace, description,

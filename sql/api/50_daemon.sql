@@ -14,7 +14,7 @@ CREATE OR REPLACE FUNCTION scheduler.key_for(receiver_name text) RETURNS text LA
 BEGIN
     IF NOT EXISTS (SELECT FROM scheduler.receiver_key WHERE receiver = receiver_name) THEN
         -- gen_random_uuid() is the server's one strong source that needs no extension: 244 bits.
-        INSERT INTO scheduler.receiver_key
+        INSERT INTO scheduler.receiver_key (receiver, key)
         VALUES (receiver_name, replace(gen_random_uuid()::text || gen_random_uuid(), '-', ''))
         ON CONFLICT DO NOTHING;
     END IF;
@@ -41,7 +41,7 @@ BEGIN
         DELETE FROM scheduler.trouble
         WHERE job_name = ANY (ARRAY(SELECT job_name FROM latest WHERE recovered))
     )
-    INSERT INTO scheduler.trouble AS t
+    INSERT INTO scheduler.trouble AS t (job_name, last_success_at)
     SELECT l.job_name,
            CASE WHEN (SELECT true FROM scheduler.trouble t WHERE t.job_name = l.job_name)
                 THEN l.success_at
@@ -62,7 +62,8 @@ CREATE OR REPLACE TRIGGER track_updates AFTER UPDATE ON scheduler.finished
 CREATE OR REPLACE FUNCTION scheduler.close_orphans() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     WITH orphan AS (DELETE FROM scheduler.running WHERE daemon = old.id RETURNING *)
-    INSERT INTO scheduler.finished
+    INSERT INTO scheduler.finished (id, scheduled_for, due_since, started_at, ended_at, job_version,
+                                    manual, job_name, action, daemon, status, error, detail)
     SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, action,
            daemon, 'unknown', format('its daemon %s went silent', daemon), detail
     FROM orphan;
@@ -70,3 +71,18 @@ BEGIN
 END $$;
 CREATE OR REPLACE TRIGGER close_orphans AFTER DELETE ON scheduler.daemon
     FOR EACH ROW EXECUTE FUNCTION scheduler.close_orphans();
+
+-- A batch of outcomes, from one JSON array per column. Starts and ends are in microseconds.
+CREATE OR REPLACE FUNCTION scheduler.outcome_rows(
+    ids json, job_names json, starts json, ends json, statuses json, errors json, details json
+) RETURNS TABLE (id bigint, job_name text, started_at timestamptz, ended_at timestamptz,
+                 status text, error text, detail text)
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT o.id::bigint, o.job_name, to_timestamp(o.started::bigint / 1e6::float8),
+           to_timestamp(o.ended::bigint / 1e6::float8), o.status, o.error, o.detail
+    FROM ROWS FROM (json_array_elements_text(ids), json_array_elements_text(job_names),
+                    json_array_elements_text(starts), json_array_elements_text(ends),
+                    json_array_elements_text(statuses), json_array_elements_text(errors),
+                    json_array_elements_text(details))
+         AS o(id, job_name, started, ended, status, error, detail)
+$$;

@@ -17,7 +17,7 @@ CREATE TABLE scheduler.installation (
 );
 INSERT INTO scheduler.installation DEFAULT VALUES;
 
--- No CHECK constraints: every claim updates this row and would pay for them. job_faults() has
+-- No CHECK constraints: every claim updates this row and would pay for them. broken_rules() has
 -- the rules, and the daemon survives a row that breaks them.
 CREATE TABLE scheduler.job (
     name         text COLLATE "C" PRIMARY KEY,
@@ -40,9 +40,9 @@ CREATE TABLE scheduler.job (
     last_claimed timestamptz,
     invalid      text
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = off);
--- For "due" and "outlook". The action comes first, so that a backlog of one type hides no other.
+-- For "lock_due" and "next_wakeups". The action comes first, so that a backlog of one type hides no other.
 CREATE INDEX job_due ON scheduler.job (action, next_at) WHERE next_at IS NOT NULL;
--- For "pending" and "outlook".
+-- For "lock_due" and "next_wakeups".
 CREATE INDEX job_pending ON scheduler.job (planned_from) WHERE pending;
 
 CREATE TABLE scheduler.job_versions (
@@ -72,7 +72,7 @@ CREATE TABLE scheduler.request (
     action       text COLLATE "C" NOT NULL,
     requested_at timestamptz NOT NULL DEFAULT clock_timestamp()
 ) WITH (vacuum_truncate = off);
--- For "due" and "outlook".
+-- For "lock_due" and "next_wakeups".
 CREATE INDEX request_due ON scheduler.request (action, id);
 -- For cancel() and remove_job().
 CREATE INDEX request_job ON scheduler.request (job_name);

@@ -1,12 +1,12 @@
--- Setting up the daemon's connections, and what its handlers ask.
+-- Setting up and cleaning the daemon's connections.
 
 -- name: backend_pid
 SELECT pg_catalog.pg_backend_pid();
 
 -- name: own_session
 -- For the scheduler's own queries, whatever the role's defaults are. A daemon that freezes inside
--- a transaction loses it after $1 ms.
-SELECT pg_catalog.set_config(name, value, false) FROM (VALUES
+-- a transaction loses it after idle_ms.
+SELECT count(pg_catalog.set_config(name, value, false)) FROM (VALUES
     ('search_path', 'pg_catalog, pg_temp'),
     ('client_encoding', pg_catalog.current_setting('server_encoding')),
     ('DateStyle', 'ISO'),
@@ -17,14 +17,34 @@ SELECT pg_catalog.set_config(name, value, false) FROM (VALUES
     ('statement_timeout', '0'),
     ('lock_timeout', '0'),
     ('idle_session_timeout', '0'),
-    ('idle_in_transaction_session_timeout', $1),
+    ('idle_in_transaction_session_timeout', %(idle_ms)s),
     ('client_connection_check_interval', '1000'),
     ('jit', 'off')
 ) AS setting (name, value);
 
--- name: job_session
--- Behind a pooler, in place of start-up options: PgBouncer refuses some, and DISCARD undoes the rest.
-SET application_name = $1; SET client_encoding = 'UTF8'; SET client_connection_check_interval = 1000;
+-- name: loop_session
+-- Leaves the planner one way to run each of the loop's queries: see docs/architecture.md.
+SELECT count(set_config(name, value, false)) FROM (VALUES
+    ('enable_seqscan', 'off'),
+    ('enable_bitmapscan', 'off'),
+    ('enable_hashjoin', 'off'),
+    ('enable_mergejoin', 'off'),
+    ('enable_material', 'off'),
+    ('enable_memoize', 'off'),
+    ('plan_cache_mode', 'force_generic_plan'),
+    ('max_parallel_workers_per_gather', '0'),
+    ('work_mem', '32MB')
+) AS setting (name, value);
+
+-- name: listen
+LISTEN scheduler;
+
+-- name: installation
+SELECT json_build_object('id', id, 'superuser', current_setting('is_superuser') = 'on')
+FROM scheduler.installation;
+
+-- name: apply_settings
+SELECT count(pg_catalog.set_config(key, value, false)) FROM pg_catalog.json_each_text(%(settings)s);
 
 -- name: discard
 DISCARD ALL;
@@ -32,20 +52,5 @@ DISCARD ALL;
 -- name: begin
 BEGIN;
 
--- name: as_login
--- For the rest of the round trip. Only the role that logged in may end its sessions.
-SET LOCAL ROLE NONE;
-
 -- name: rollback
 ROLLBACK;
-
--- name: apply_settings
-SELECT pg_catalog.set_config(key, value, false) FROM pg_catalog.json_each_text($1);
-
--- name: send_messages
-SELECT to_json(scheduler_mq.send_many(ARRAY(SELECT json_array_elements_text($1)),
-                                      ARRAY(SELECT json_array_elements_text($2)),
-                                      ARRAY(SELECT json_array_elements_text($3))));
-
--- name: receiver_keys
-SELECT json_object_agg(name, scheduler.key_for(name)) FROM json_array_elements_text($1) AS name;

@@ -1,6 +1,5 @@
 -- Seeing what happened, through the views that "read" opens. Firing ids follow time, so the newest
--- are found by id. One job's firings are asked for as a range of names, in the order of the index
--- on (job_name, id): given "=", the planner may walk all firings by id to find a job that has none.
+-- are found by id. docs/architecture.md explains the forms that are there for the planner.
 
 -- name: situation
 SELECT frozen_at, frozen_by, running,

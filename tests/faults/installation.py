@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 from collections import Counter, defaultdict
 from contextlib import ExitStack, closing
 
@@ -80,11 +79,11 @@ class Installation(ExitStack):
                     self.jobs.append(name)
 
     def new_daemon(self):
-        code = f"import scheduler\nscheduler.SILENCE = {self.silence}\n{self.sabotage}\n"
         return self.enter_context(
             Daemon(
                 self.to_postgres.url(self.db.url),
-                command=[sys.executable, "-c", code + "scheduler.main()"],
+                silence=self.silence,
+                first=self.sabotage,
                 NATS_URL=f"nats://daemon:daemon@127.0.0.1:{self.to_nats.port}",
                 SCHEDULER_HANDLERS=PROBE,
             )

@@ -153,17 +153,25 @@ def test_a_frozen_daemon_loses_its_jobs_locks_and_does_not_go_on_with_a_list(db,
 
 _DYING = """
 
-from handlers import Handler, spawn
+from handlers import BatchHandler, Delivery
+from handlers.framework.threads import spawn
 
 ACTION = "dying"
 
 def die():
     raise RuntimeError("a fault of the daemon's own")
 
-class HANDLER(Handler):
-    capacity = 1
+class HANDLER(BatchHandler):
+    def senders(self):
+        return [self]
 
-    def start(self, firings):
+    def prepare(self, firing):
+        return Delivery(self, None)
+
+    def accepting(self):
+        return True
+
+    def send(self, batch):
         %s
 """
 

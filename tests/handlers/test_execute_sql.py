@@ -1,7 +1,6 @@
 """execute_sql: the statement goes unchanged, and its record tells what the server did."""
 
 import re
-import sys
 from pathlib import Path
 
 import pytest
@@ -173,8 +172,7 @@ def test_another_database_is_used_and_then_let_go(live):
 
 
 def test_a_busy_connection_is_retired_too_so_that_alter_role_arrives(db, start):
-    code = "import handlers.transport.connections as c, scheduler; c.MAX_AGE=0.5; scheduler.main()"
-    start(db, command=[sys.executable, "-c", code], SCHEDULER_WORKERS=1)
+    start(db, connection_age=0.5, SCHEDULER_WORKERS=1)
     statement = "SELECT current_setting('my.mark')"
     assert run(db, statement).status == "failed"
     db.postgres.admin(f"ALTER ROLE {db.name} SET my.mark = 'set'")

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from handlers import registry
+from tests.support.manual import page
 from tests.support.servers import ROOT, Daemon, wait_for
 from tests.support.staging import first_outcome, prompt, served, soon
 
@@ -35,6 +36,20 @@ def run(firing):
     return eval(firing.payload["run"], globals() | {"firing": firing})
 """
 MINIMAL = "ACTION = 'mine'\ndef run(firing): return 'done'"
+SUBCLASS = """
+import pathlib, time
+from handlers import Handler
+
+ACTION = "subclass"
+
+class HANDLER(Handler):
+    def run(self, firing):
+        folder = pathlib.Path(firing.payload["folder"])
+        (folder / "acted").touch()
+        while not (folder / "go").exists():
+            time.sleep(0.02)
+        return "done"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +73,11 @@ def test_a_type_with_no_handler_fails_before_its_payload_is_looked_at(live):
 
 
 def test_the_loop_and_its_tables_name_no_action_type():
-    files = ["scheduler.py", "sql/queries/loop.sql", "sql/migrations/001_tables.sql"]
+    patterns = ["scheduler.py", "handlers/framework/*.py", "sql/migrations/*.sql"]
+    files = [file for pattern in patterns for file in ROOT.glob(pattern)]
+    files += [ROOT / "sql/queries" / f"{name}.sql" for name in ("claim", "outcomes", "liveness")]
     for action in registry.load({}):
-        assert not [name for name in files if action in (ROOT / name).read_text()]
+        assert not [file for file in files if action in file.read_text()]
 
 
 def test_a_handler_is_told_of_its_firing(live):
@@ -157,6 +174,23 @@ def test_a_stuck_handler_does_not_block_the_exit(db, start, handler, tmp_path):
     record = db.firing(firing)
     assert record.status == "unknown" and "shutdown" in record.error
     assert not db.status("stuck").running
+
+
+def test_a_subclass_that_has_acted_is_never_said_not_to_have_started(db, start, tmp_path):
+    (path := tmp_path / "subclass.py").write_text(SUBCLASS)
+    start(db, SCHEDULER_HANDLERS=path)
+    record = db.once("subclass", {"folder": str(tmp_path)}, timeout=1)
+    assert (tmp_path / "acted").exists()
+    assert record.status == "unknown" and "not seen to stop" in record.error
+    (tmp_path / "go").touch()
+    [record] = wait_for(lambda: db.firings("job", "succeeded"))
+    assert record.started_at and record.detail == "done"
+
+
+def test_a_handler_sees_the_documented_attributes_and_no_others(live):
+    record = live.once("python", {"run": "[name for name in dir(firing) if name[0] != '_']"})
+    table = page("handlers").split("| `firing` has |")[1].split("\n\n")[0]
+    assert json.loads(record.detail) == sorted(re.findall(r"^\| `(\w+)`", table, re.MULTILINE))
 
 
 def test_handlers_are_named_as_modules_or_paths(db, start, handler, tmp_path):

@@ -159,11 +159,14 @@ class Nats(Server):
 
 
 class Daemon:
-    """`python scheduler.py`, or another `command`. `silence` shortens the 15 s of the same name."""
+    """`python scheduler.py`, or another `command`. Lower-case options are its Intervals."""
 
-    def __init__(self, url, *, command=None, silence=None, **env):
-        if silence:
-            code = f"import scheduler; scheduler.SILENCE = {silence}; scheduler.main()"
+    def __init__(self, url, *, command=None, first="", **options):
+        """`first` is Python that the process runs before it starts the daemon."""
+        env = {name: value for name, value in options.items() if name.isupper()}
+        intervals = {name: value for name, value in options.items() if name not in env}
+        if intervals or first:
+            code = f"import scheduler\n{first}\nscheduler.main(scheduler.Intervals(**{intervals}))"
             command = [sys.executable, "-c", code]
         self.output = tempfile.NamedTemporaryFile(prefix="scheduler-test-")  # noqa: SIM115
         self.process = subprocess.Popen(

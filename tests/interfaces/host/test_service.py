@@ -13,9 +13,9 @@ from uuid import uuid4
 import psycopg
 import pytest
 
+from handlers.framework.settings import Settings
 from interfaces.host.programs import find_program
 from jobs.durations import parse_duration
-from scheduler import Settings
 from tests.support.command import COMMAND, command_env, scheduler
 from tests.support.database import Database
 from tests.support.manual import example, page, terminal

@@ -1,0 +1,44 @@
+"""Firings that wait for something other than a worker, such as a connection slot."""
+
+from bisect import insort
+from collections.abc import Callable
+from math import inf
+from operator import attrgetter
+from time import monotonic
+
+from handlers.framework.firing import PREPARING, ClaimedFiring
+
+_RETRY_EVERY = 0.02
+
+
+class WaitingLines:
+    """One line for each thing that is waited for. It belongs to the loop thread.
+
+    The first of each line tries again now and then, and whenever a firing has ended.
+    """
+
+    def __init__(self, retry: Callable[[ClaimedFiring], None]) -> None:
+        self._retry = retry
+        self._lines: dict[str, list[ClaimedFiring]] = {}
+        self.retry_at = inf
+
+    def __len__(self) -> int:
+        return sum(map(len, self._lines.values()))
+
+    def has(self, line: str) -> bool:
+        return line in self._lines
+
+    def join(self, firing: ClaimedFiring, line: str) -> None:
+        if firing.state is PREPARING:
+            insort(self._lines.setdefault(line, []), firing, key=attrgetter("since"))
+            self.retry_at = min(self.retry_at, monotonic() + _RETRY_EVERY)
+
+    def retry_first(self) -> None:
+        """Also drops those that have ended while they waited."""
+        for line, firings in list(self._lines.items()):
+            firings[:] = [firing for firing in firings if firing.state is PREPARING]
+            if firings:
+                self._retry(firings.pop(0))
+            else:
+                del self._lines[line]
+        self.retry_at = monotonic() + _RETRY_EVERY if self._lines else inf

@@ -1,0 +1,33 @@
+"""The daemon's life cycle, and what it tells those who watch it."""
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from sql.store.cycle import Outcome
+
+
+class Phase(IntEnum):
+    """Only the main thread changes it."""
+
+    RUNNING = auto()
+    DRAINING = auto()  # it claims nothing more, and waits for the firings in flight
+    CANCELLING = auto()
+    STOPPED = auto()  # every firing has ended; the loop stores what is left
+
+
+class LoopStatus(NamedTuple):
+    phase: Phase
+    connected: bool
+    links: Mapping[str, str | None]  # each other server, and why it is not connected
+    in_flight: Mapping[str, int]  # by action type
+
+
+class Observer:
+    """Such as the metrics. The loop calls it, so it must not block."""
+
+    def turned(self, status: LoopStatus) -> None:
+        """At least once per heartbeat, also during an outage."""
+
+    def stored(self, outcomes: Sequence[Outcome]) -> None:
+        """These records have been committed."""

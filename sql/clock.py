@@ -1,0 +1,88 @@
+"""The database's clock as a daemon sees it, and how long its last heartbeat is good for."""
+
+from dataclasses import dataclass
+from math import inf
+from time import monotonic
+
+# A larger change of the difference between the two clocks is a step, and no drift.
+_STEP = 1.0
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """The daemon's times, in seconds. Only tests change them."""
+
+    # A daemon that is silent for this long may be taken for dead.
+    silence: float = 15.0
+    # A later ALTER ROLE reaches only new sessions.
+    connection_age: float = 50.0
+
+    @property
+    def heartbeat(self) -> float:
+        return self.silence / 5
+
+    @property
+    def lease(self) -> float:
+        """How long after a heartbeat a firing may still begin: well short of the silence."""
+        return self.silence * 2 / 3
+
+    @property
+    def between_liveness_checks(self) -> float:
+        return self.silence / 10
+
+    @property
+    def longest_planning(self) -> float:
+        """How long one cycle may compute occurrences, while it holds its locks."""
+        return self.silence / 30
+
+
+@dataclass(slots=True)
+class Lease:
+    """Until when no other daemon can take this one for dead. Once lapsed, it is never renewed."""
+
+    until: float
+
+
+class Clock:
+    """Its times are those of monotonic(), unless they are said to be the database's."""
+
+    def __init__(self, intervals: Intervals) -> None:
+        self._intervals = intervals
+        self.offset = 0.0  # the database's time, less monotonic()
+        self.lease = Lease(inf)
+        self.beat_at = 0.0
+        self._trusted_from = 0.0
+        self._started_at = monotonic()
+
+    def age(self) -> float:
+        return monotonic() - self._started_at
+
+    def local(self, database_time: float) -> float:
+        return database_time - self.offset
+
+    def database_now(self) -> float:
+        return monotonic() + self.offset
+
+    def trusts_silence(self) -> bool:
+        """Not after an outage or a step of the clock, until the others have had time to beat."""
+        return monotonic() >= self._trusted_from
+
+    def beat_now(self) -> None:
+        self.beat_at = 0.0
+
+    def lost_touch(self) -> None:
+        self._trusted_from = inf
+
+    def beaten(self, asked_at: float, first_reading: float, last_reading: float) -> None:
+        """After a heartbeat. The clock was read once after `asked_at`, and once before now."""
+        now = monotonic()
+        offset = min(max(self.offset, last_reading - now), first_reading - asked_at)
+        stepped = self.offset and abs(offset - self.offset) > _STEP
+        lapsed = now >= self.lease.until
+        if stepped or lapsed or self._trusted_from == inf:
+            self._trusted_from = now + self._intervals.silence
+        if lapsed:
+            self.lease = Lease(0)
+        self.lease.until = asked_at + self._intervals.lease
+        self.offset = offset
+        self.beat_at = asked_at + self._intervals.heartbeat

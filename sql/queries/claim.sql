@@ -1,0 +1,150 @@
+-- Finding what is due and claiming it. Instants travel as seconds since the epoch.
+-- docs/architecture.md explains the form that the loop's queries must keep.
+
+-- name: lock_due
+-- Locks what is to be claimed: per action type the oldest due jobs and requests that there is room
+-- for, and besides those the pending jobs. Jobs that share a schedule and an instant come as one
+-- group, for the daemon to compute their next occurrence once.
+WITH locked AS (
+    SELECT d.*
+    FROM json_to_recordset(%(rooms)s::json) AS room(action text, size integer), LATERAL (
+        SELECT *, sum(payload_size) OVER (ORDER BY at ROWS UNBOUNDED PRECEDING) - payload_size
+                  AS bytes_before
+        FROM (
+            SELECT * FROM (
+                SELECT j.ctid AS job, j.schedule, j.timezone, greatest(j.next_at, 'epoch') AS at,
+                       NULL::bigint AS request, j.payload_size
+                FROM scheduler.job j
+                WHERE j.action = room.action AND j.next_at <= now() AND (SELECT scheduler.may_claim())
+                ORDER BY j.next_at LIMIT room.size FOR NO KEY UPDATE SKIP LOCKED) scheduled
+            UNION ALL
+            SELECT * FROM (
+                SELECT j.job, j.schedule, j.timezone, r.requested_at, r.id, j.payload_size
+                FROM scheduler.request r, LATERAL (
+                    SELECT ctid AS job, schedule, timezone, payload_size FROM scheduler.job
+                    WHERE name = r.job_name LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j
+                WHERE r.action = room.action
+                ORDER BY r.id LIMIT room.size FOR UPDATE OF r SKIP LOCKED) manual
+        ) AS waiting
+        ORDER BY at LIMIT room.size) d
+    WHERE d.bytes_before < %(most_bytes)s::integer
+), pending AS (
+    SELECT ctid AS job, schedule, timezone,
+           date_trunc('second', greatest(planned_from, last_claimed)) AS at, last_claimed
+    FROM scheduler.job WHERE pending AND next_at IS NULL
+    ORDER BY planned_from LIMIT %(most_pending)s::integer FOR NO KEY UPDATE SKIP LOCKED
+)
+SELECT json_agg(due_group)
+FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, date_part('epoch', at) AS at, request,
+             false AS pending, NULL::float8 AS last_claimed
+      FROM locked GROUP BY schedule, timezone, locked.at, request
+      UNION ALL
+      SELECT array_agg(job)::text, schedule, timezone, date_part('epoch', at), NULL,
+             true, date_part('epoch', last_claimed)
+      FROM pending GROUP BY schedule, timezone, at, last_claimed) AS due_group;
+
+-- name: claim
+-- Moves each locked job on as planned, applies grace and overlap, and writes every record: 'running'
+-- for what may start. It runs after the locks were taken, so it sees every earlier claim of these jobs.
+WITH plan AS MATERIALIZED (
+    SELECT jobs::tid[], to_timestamp(next_at) AS next_at, to_timestamp(occurrence) AS occurrence,
+           to_timestamp(due_since) AS due_since, request, invalid, lapsed
+    FROM json_to_recordset(%(plans)s::json) AS p(
+        jobs text, next_at float8, occurrence float8, due_since float8, request bigint,
+        invalid text, lapsed boolean)
+), moved AS (
+    UPDATE scheduler.job j
+    SET next_at = p.next_at, pending = false, invalid = p.invalid,
+        last_claimed = CASE WHEN p.invalid IS NULL AND p.occurrence IS NOT NULL
+                            THEN p.occurrence ELSE j.last_claimed END
+    FROM plan p, unnest(p.jobs) AS job
+    WHERE j.ctid = job AND p.request IS NULL
+    RETURNING NULL::bigint AS request, p.occurrence, p.due_since, p.invalid, p.lapsed,
+              j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+), asked AS (
+    DELETE FROM scheduler.request WHERE id = ANY (ARRAY(SELECT request FROM plan))
+    RETURNING id, job_name, requested_at
+), manual AS (
+    SELECT r.id AS request, least(greatest(r.requested_at, 'epoch'), now()) AS occurrence,
+           NULL::timestamptz AS due_since, NULL AS invalid, false AS lapsed,
+           j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+    FROM asked r, LATERAL (SELECT * FROM scheduler.job WHERE name = r.job_name LIMIT 1) j
+), judged AS MATERIALIZED (
+    SELECT coalesce(request, nextval('scheduler.firing_id')) AS id, c.*,
+           CASE WHEN invalid IS NOT NULL THEN invalid
+                WHEN lapsed THEN 'its only occurrence passed while it was paused or frozen'
+                WHEN now() - occurrence > grace
+                THEN format('grace: it could not start within %%s of its time', grace)
+                WHEN NOT overlap
+                THEN (SELECT format('overlap: firing %%s was still running', r.id)
+                      FROM scheduler.running r WHERE r.job_name = c.name LIMIT 1)
+           END AS refusal
+    FROM (TABLE moved UNION ALL TABLE manual) c WHERE occurrence IS NOT NULL
+), overlapping AS (
+    -- Requests for a job that starts in this very claim.
+    SELECT id FROM (
+        SELECT id, row_number() OVER (PARTITION BY name ORDER BY request NULLS FIRST) AS turn
+        FROM judged WHERE refusal IS NULL AND NOT overlap AND EXISTS (TABLE asked)) AS ranked
+    WHERE turn > 1
+), starting AS NOT MATERIALIZED (
+    SELECT * FROM judged WHERE refusal IS NULL AND id NOT IN (TABLE overlapping)
+), started AS (
+    INSERT INTO scheduler.running (id, scheduled_for, due_since, started_at, job_version, manual,
+                                   job_name, action, daemon)
+    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, action, %(daemon)s::text
+    FROM starting
+), refused AS (
+    INSERT INTO scheduler.finished (id, scheduled_for, due_since, ended_at, job_version, manual,
+                                    job_name, action, daemon, status, error)
+    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, action, %(daemon)s::text,
+           CASE WHEN invalid IS NULL THEN 'skipped' ELSE 'failed' END,
+           coalesce(refusal, 'overlap: another firing of the job started at the same moment')
+    FROM judged WHERE refusal IS NOT NULL OR id IN (TABLE overlapping)
+    RETURNING id, job_name, action, status, error
+)
+SELECT json_build_object(
+    'refused', (SELECT coalesce(json_agg(refused), '[]') FROM refused),
+    'started', (
+        SELECT coalesce(json_agg(alike ORDER BY alike.occurrence), '[]')
+        FROM (SELECT action, date_part('epoch', occurrence) AS occurrence, request IS NOT NULL AS manual,
+                     date_part('epoch', timeout) AS timeout, date_part('epoch', grace) AS grace,
+                     json_agg(id) AS ids, json_agg(name) AS job_names, json_agg(payload::text) AS payloads
+              FROM starting s
+              GROUP BY s.action, s.occurrence, s.request IS NOT NULL, s.timeout, s.grace) AS alike));
+
+-- name: next_wakeups
+-- Per action type: whether something was due already at the claim, and its next occurrence.
+-- The recursion visits one index entry per type, however many jobs there are.
+WITH RECURSIVE scheduled AS (
+    (SELECT action, next_at FROM scheduler.job
+     WHERE next_at IS NOT NULL AND (SELECT frozen_at IS NULL FROM scheduler.installation)
+     ORDER BY action, next_at LIMIT 1)
+    UNION ALL
+    SELECT n.* FROM scheduled s, LATERAL (
+        SELECT action, next_at FROM scheduler.job WHERE next_at IS NOT NULL AND action > s.action
+        ORDER BY action, next_at LIMIT 1) n
+), requested AS (
+    SELECT min(action) AS action FROM scheduler.request
+    UNION ALL
+    SELECT (SELECT min(action) FROM scheduler.request WHERE action > r.action)
+    FROM requested r WHERE r.action IS NOT NULL
+)
+SELECT json_build_object(
+    'due', ARRAY(SELECT action FROM scheduled WHERE next_at <= to_timestamp(%(claimed_at)s::float8)
+                 UNION SELECT action FROM requested WHERE action IS NOT NULL),
+    'next_at', (SELECT coalesce(json_object_agg(s.action, date_part('epoch', n.next_at)), '{}')
+                FROM scheduled s, LATERAL (
+                    SELECT next_at FROM scheduler.job
+                    WHERE action = s.action AND next_at > to_timestamp(%(claimed_at)s::float8)
+                      AND next_at < 'infinity'
+                    ORDER BY next_at LIMIT 1) n),
+    'pending', (SELECT true FROM scheduler.job WHERE pending AND next_at IS NULL
+                ORDER BY planned_from LIMIT 1) IS TRUE,
+    'clock', date_part('epoch', clock_timestamp()));
+
+-- name: upcoming_payloads
+-- Of the next jobs of a type, for its handler to get ready. Large ones are not worth fetching twice.
+SELECT coalesce(json_agg(payload::text) FILTER (WHERE payload_size < 65536), '[]')
+FROM (SELECT payload, payload_size FROM scheduler.job
+      WHERE action = %(action)s::text AND next_at <= now() + interval '1 second'
+      ORDER BY next_at LIMIT %(most)s::integer) AS soon;

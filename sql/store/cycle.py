@@ -1,0 +1,134 @@
+"""The rows that the loop and the database exchange. Instants are the database's, in seconds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, NotRequired, TypedDict
+
+from jobs.durations import MICROSECONDS
+
+
+class Heartbeat(NamedTuple):
+    host: str
+    pid: int
+    version: str
+    age: float  # seconds since the daemon started
+    links: Mapping[str, str | None]
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How a firing ended. Its times are whole microseconds, which are quicker to write as JSON."""
+
+    id: int
+    job_name: str
+    action: str
+    status: str
+    error: str | None
+    detail: str | None = None
+    scheduled_for: float = 0.0
+    started_us: int | None = None  # None if its action never began
+    ended_us: int = 0
+
+    @property
+    def lateness(self) -> float | None:
+        if self.started_us is None:
+            return None
+        return self.started_us / MICROSECONDS - self.scheduled_for
+
+    @property
+    def duration(self) -> float | None:
+        if self.started_us is None:
+            return None
+        return (self.ended_us - self.started_us) / MICROSECONDS
+
+
+class Note(NamedTuple):
+    """What the record of a firing that is still at work should show."""
+
+    id: int
+    job_name: str
+    detail: str | None
+    error: str | None  # with one, its status is 'unknown'
+    backend_pid: int | None
+
+
+class HandBack(NamedTuple):
+    id: int
+    job_name: str
+
+
+class Changes(NamedTuple):
+    """What a daemon has to store."""
+
+    outcomes: list[Outcome]
+    notes: list[Note]
+    hand_backs: list[HandBack]
+
+
+class Room(NamedTuple):
+    """How many firings of a type may be claimed."""
+
+    action: str
+    size: int
+
+
+class DueGroup(NamedTuple):
+    """Locked jobs that share a schedule and an instant, or one job with a manual request."""
+
+    jobs: str  # their rows' addresses, good until the commit
+    schedule: str
+    timezone: str
+    at: int  # what is due; or, if pending, after when the first occurrence is wanted
+    request: int | None
+    pending: bool
+    last_claimed: float | None
+
+
+class Plan(TypedDict):
+    """What becomes of a DueGroup. With no `occurrence` or `request`, nothing fires."""
+
+    jobs: str
+    request: NotRequired[int]
+    occurrence: NotRequired[float | None]
+    due_since: NotRequired[int | None]  # the first of several occurrences that became one
+    next_at: NotRequired[int | None]
+    invalid: NotRequired[str]  # why the schedule cannot be read
+    lapsed: NotRequired[bool]  # a one-time job's instant passed in a pause or a freeze
+
+
+class OpenCycle(NamedTuple):
+    """What the first round trip of a cycle found. Its transaction is still open."""
+
+    now: float
+    unusable: str | None  # why the daemon must stop
+    cancellations: dict[int, str]  # who asked, by firing
+    due: list[DueGroup]
+    undone: set[int]  # the hand-backs that worked
+    locked: set[int]  # and those to try again, since their job is locked
+    to_correct: list[Outcome]  # another daemon may have closed these as 'unknown'
+
+
+class StartedGroup(NamedTuple):
+    """Firings that are alike but for their jobs. The three lists are of one length."""
+
+    action: str
+    occurrence: float
+    manual: bool
+    timeout: float | None
+    grace: float | None
+    ids: list[int]
+    job_names: list[str]
+    payloads: list[str]
+
+
+class Wakeups(NamedTuple):
+    due: list[str]  # the action types that have something unclaimed
+    next_at: dict[str, float]  # each type's next occurrence
+    pending: bool  # whether a job waits for its first occurrence to be computed
+    clock: float
+
+
+class CommittedCycle(NamedTuple):
+    started: list[StartedGroup]
+    refused: list[Outcome]
+    wakeups: Wakeups

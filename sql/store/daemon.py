@@ -1,0 +1,212 @@
+"""The loop's own connection, with a method for each of its round trips."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from sql import QUERY_FILES, Unusable, schema
+from sql.clock import Intervals
+from sql.session import Query, Session, deadline
+from sql.store.cycle import (
+    Changes,
+    CommittedCycle,
+    DueGroup,
+    Heartbeat,
+    OpenCycle,
+    Outcome,
+    Plan,
+    Room,
+    StartedGroup,
+    Wakeups,
+)
+
+# The most firings of one type in a claim, and the most payload.
+BATCH = 1000
+BATCH_BYTES = 4 << 20
+
+_PREPARED = [
+    name
+    for file in ("claim.sql", "outcomes.sql", "liveness.sql", "retention.sql")
+    for name in QUERY_FILES[file]
+]
+_SHARED_BACKENDS = Unusable(
+    "the database is behind a pooler in transaction or statement mode, where the scheduler can "
+    "neither hear of changes nor keep jobs' settings apart",
+    "use session mode or connect directly",
+)
+
+
+class Installation(NamedTuple):
+    """What the loop learns when it connects."""
+
+    id: str
+    superuser: bool
+    # libpq's start-up options, for other connections to add to. None: a pooler, which takes none.
+    options: str | None
+
+
+class Pruned(NamedTuple):
+    after_id: int
+    more: bool
+
+
+class Store:
+    def __init__(self, url: str, daemon: str, intervals: Intervals) -> None:
+        """Connect, and install or upgrade the schema."""
+        self._daemon, self._timeout = daemon, intervals.silence
+        self._session = Session(url, f"scheduler {daemon} loop")
+        self.socket = self._session.socket
+        try:
+            self.installation = self._set_up(url, intervals.lease)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._session.close()
+
+    def heard_of_change(self) -> bool:
+        """Since the last call. Raises if the connection is lost."""
+        return self._session.was_notified()
+
+    def sign_on(
+        self, heartbeat: Heartbeat, known_ids: list[int], claim_in_doubt: float | None
+    ) -> float:
+        """Tidy up after the connection before this one. Returns the database's time."""
+        self._run(Query("as_login"), Query("end_lost_session"))
+        # The beat comes first: it waits until a transaction that we lost has ended either way.
+        beat, news = self._beat(heartbeat), Query("daemon_news")
+        close = self._query("close_forgotten", known_ids=known_ids, claim_in_doubt=claim_in_doubt)
+        self._run(Query("begin"), beat, news, close, Query("commit"))
+        return float(news.answer["now"])
+
+    def sign_off(self) -> None:
+        self._ask("sign_off")
+
+    def open_cycle(self, heartbeat: Heartbeat, changes: Changes, rooms: list[Room]) -> OpenCycle:
+        """Begin a transaction: beat, store the changes, and lock what is due."""
+        news = Query("daemon_news")
+        hand_back = self._query("hand_back", firings=_objects(changes.hand_backs))
+        finish = self._outcomes("finish", changes.outcomes)
+        lock_due = Query(
+            "lock_due", rooms=_objects(rooms), most_pending=BATCH, most_bytes=BATCH_BYTES
+        )
+        queries = [Query("begin"), self._beat(heartbeat), news]
+        if changes.hand_backs:
+            queries.append(hand_back)
+        if changes.notes:
+            queries.append(self._query("annotate", notes=_objects(changes.notes)))
+        if changes.outcomes:
+            queries.append(finish)
+        self._run(*queries, lock_due)
+
+        cancellations = news.answer["cancellations"] or {}
+        handed_back = hand_back.answer or {"undone": [], "locked": []}
+        return OpenCycle(
+            now=news.answer["now"],
+            unusable=self._why_unusable(news.answer),
+            cancellations={int(firing): by for firing, by in cancellations.items()},
+            due=[DueGroup(**row) for row in lock_due.answer or ()],
+            undone=set(handed_back["undone"]),
+            locked=set(handed_back["locked"]),
+            to_correct=[] if finish.answer == len(changes.outcomes) else changes.outcomes,
+        )
+
+    def commit_cycle(self, cycle: OpenCycle, plans: list[Plan]) -> CommittedCycle:
+        """Claim as planned, and commit. Locked jobs that have no plan are left as they were."""
+        claim = self._query("claim", plans=plans)
+        wakeups = Query("next_wakeups", claimed_at=cycle.now)
+        queries = []
+        if cycle.to_correct:
+            queries.append(self._outcomes("correct", cycle.to_correct))
+        if plans:
+            queries.append(claim)
+        self._run(*queries, Query("commit"), wakeups)
+        claimed = claim.answer or {"started": [], "refused": []}
+        return CommittedCycle(
+            started=[StartedGroup(**row) for row in claimed["started"]],
+            refused=[Outcome(**row) for row in claimed["refused"]],
+            wakeups=Wakeups(**wakeups.answer),
+        )
+
+    def upcoming_payloads(self, action: str, most: int) -> list[str]:
+        return list(self._ask("upcoming_payloads", action=action, most=most))
+
+    def drop_cancellations(self) -> None:
+        self._ask("drop_cancellations")
+
+    def silent_daemons(self, expected_now: float, silence: float) -> list[str]:
+        return list(self._ask("silent_daemons", expected_now=expected_now, silence=silence))
+
+    def close_dead_daemons(self, silent: list[str], silence: float) -> list[Outcome]:
+        """Returns the firings that this has closed."""
+        ours = self._ask("daemons_of_this_database", daemons=silent)
+        self._run(Query("as_login"), Query("end_idle_sessions", daemons=ours))
+        closed = self._ask("close_dead_daemons", daemons=silent, silence=silence)
+        return [Outcome(**row) for row in closed]
+
+    def prune(self, after_id: int, retention: float) -> Pruned:
+        return Pruned(**self._ask("prune", after_id=after_id, retention=retention, page_size=BATCH))
+
+    def _set_up(self, url: str, lease: float) -> Installation:
+        session = self._session
+        self._backend_pid = self._ask("backend_pid")
+        # A pooler tells its client a made-up process id.
+        pooled = self._backend_pid != session.backend_pid
+        if pooled:
+            self._refuse_shared_backends(url)
+        schema.migrate(session.conn)
+        session.set_up_for_bookkeeping(lease, deadline(self._timeout))
+        session.prepare(_PREPARED, deadline(self._timeout))
+        installation = Query("installation")
+        self._run(Query("loop_session"), Query("listen"), installation)
+        options = None if pooled else session.conn.info.options
+        return Installation(options=options, **installation.answer)
+
+    def _refuse_shared_backends(self, url: str) -> None:
+        """Behind a pooler, two clients must each keep a backend of their own.
+
+        The uneven order defeats a pooler that happens to deal its backends out in turn.
+        """
+        ours = self._session
+        with closing(Session(url, ours.name)) as other:
+            backends = {ours: {self._backend_pid}, other: set()}
+            for session in (other, other, ours, other, ours, ours):
+                backends[session].add(session.ask(Query("backend_pid"), deadline(self._timeout)))
+        if len(backends[ours]) > 1 or len(backends[other]) > 1 or backends[ours] == backends[other]:
+            raise _SHARED_BACKENDS
+
+    def _why_unusable(self, news: dict[str, Any]) -> str | None:
+        if news["backend_pid"] != self._backend_pid:
+            return str(_SHARED_BACKENDS)
+        problem = schema.too_new(news["schema_version"])
+        return str(problem) if problem else None
+
+    def _beat(self, heartbeat: Heartbeat) -> Query:
+        return self._query("beat", **heartbeat._asdict())
+
+    def _outcomes(self, query: str, outcomes: list[Outcome]) -> Query:
+        """One array per column: a large batch is quicker to write and to read that way."""
+        return self._query(
+            query,
+            ids=[outcome.id for outcome in outcomes],
+            job_names=[outcome.job_name for outcome in outcomes],
+            starts=[outcome.started_us for outcome in outcomes],
+            ends=[outcome.ended_us for outcome in outcomes],
+            statuses=[outcome.status for outcome in outcomes],
+            errors=[outcome.error for outcome in outcomes],
+            details=[outcome.detail for outcome in outcomes],
+        )
+
+    def _query(self, name: str, /, **parameters: object) -> Query:
+        return Query(name, daemon=self._daemon, **parameters)
+
+    def _ask(self, name: str, /, **parameters: object) -> Any:
+        return self._session.ask(self._query(name, **parameters), deadline(self._timeout))
+
+    def _run(self, *queries: Query) -> None:
+        self._session.run(queries, deadline(self._timeout))
+
+
+def _objects(rows: Sequence[NamedTuple]) -> list[dict[str, object]]:
+    return [row._asdict() for row in rows]
