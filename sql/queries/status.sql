@@ -1,0 +1,38 @@
+-- How the installation and its jobs are now, through the views that "read" opens.
+-- docs/architecture.md explains the forms that are there for the planner.
+
+-- name: situation
+SELECT frozen_at, frozen_by, running,
+       (SELECT count(*) FROM scheduler.fire_requests) AS requested,
+       (SELECT count(*) FROM scheduler.daemons WHERE alive) AS daemons
+FROM scheduler.overview;
+
+-- name: job_counts
+SELECT (SELECT count(*) FROM scheduler.jobs) AS total,
+       (SELECT count(*) FROM scheduler.troubled_jobs) AS troubled;
+
+-- name: job_states
+-- Troubled jobs first. If they fall short of the limit, "troubled" holds them all.
+WITH troubled AS MATERIALIZED (
+    SELECT name FROM scheduler.troubled_jobs ORDER BY name LIMIT %(limit)s
+), shown AS MATERIALIZED (
+    SELECT name, true AS troubled FROM troubled
+    UNION ALL
+    (SELECT name, false FROM scheduler.jobs WHERE name NOT IN (TABLE troubled)
+     ORDER BY name LIMIT %(limit)s - (SELECT count(*) FROM troubled))
+)
+SELECT s.name, s.state, shown.troubled, s.schedule, s.timezone, s.action, s.next_at, s.running,
+       r.last_status, r.last_at, coalesce(r.outcomes, '{}') AS outcomes
+FROM shown,
+     LATERAL (SELECT * FROM scheduler.job_status WHERE name = shown.name LIMIT 1) s,
+     LATERAL (SELECT array_agg(status ORDER BY id) AS outcomes,
+                     (array_agg(status ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_status,
+                     (array_agg(ended_at ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_at
+              FROM (SELECT id, status, ended_at FROM scheduler.firings
+                    WHERE job_name BETWEEN shown.name AND shown.name
+                    ORDER BY job_name DESC, id DESC LIMIT %(outcomes)s) f) r
+ORDER BY shown.troubled DESC, shown.name;
+
+-- name: job_state
+SELECT state, next_at, running, invalid_reason, last_success_at
+FROM scheduler.job_status WHERE name = %(name)s;
