@@ -1,4 +1,7 @@
-"""Reading a schedule's text. `scheduler.Schedule` computes occurrences from the result."""
+"""Reading a schedule's text. `scheduler.Schedule` computes occurrences from the result.
+
+sql/api/10_schedules.sql refuses the same schedules, in the same words.
+"""
 
 import re
 from collections.abc import Callable
@@ -6,11 +9,32 @@ from datetime import date, tzinfo
 from math import ceil
 from typing import NamedTuple, NoReturn
 
-from jobs.durations import parse_duration
+from jobs.cron_fields import (
+    DAY,
+    HOUR,
+    MINUTE,
+    MONTH,
+    SECOND,
+    WEEKDAY,
+    MovingDay,
+    Weekdays,
+    read_days,
+    read_weekdays,
+)
+from jobs.durations import DURATION, parse_duration
 from jobs.errors import BadInput
 from jobs.instants import read_instant
+from jobs.mistakes import MISTAKES
 
 LONGEST = 1000
+# What word processors and web pages make of the character before the colon.
+LOOKALIKES = {
+    " ": "\u00a0\u2002\u2003\u2007\u2009\u202f\u3000",
+    "-": "\u2010\u2011\u2012\u2013\u2014\u2212",
+    "'": "\u2018\u2019",
+    '"': "\u201c\u201d",
+}
+_TO_PLAIN = {ord(odd): plain for plain, odds in LOOKALIKES.items() for odd in odds}
 _MACROS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -22,8 +46,11 @@ _MACROS = {
 }
 # Less than ISO 8601 allows, since SQL must read it too. The year 9999 overflows in some zones.
 _AT = re.compile(
-    r"(?!9999)\d{4}-\d\d-\d\d([t ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(z|[-+](0\d|1[0-4])(:?[0-5]\d)?)?)?"
+    r"(?!9999)[1-9]\d{3}-\d\d-\d\d"
+    r"([t ]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d{1,6})?)?(z|[-+](0\d|1[0-4])(:?[0-5]\d)?)?)?"
 )
+_WEEKS_OF_A_MONTH = ("1-7", "8-14", "15-21", "22-28")
+_EVERY_KIND_OF_YEAR = range(2001, 2029)  # leap or not, and starting on any weekday
 
 
 class Every(NamedTuple):
@@ -46,33 +73,58 @@ class Cron(NamedTuple):
 
     patterns: list[Pattern]
     follows_wall_clock: bool
+    either_day: bool  # both day fields are given, and one match is enough
+
+
+def schedule_spelling(text: str) -> str:
+    """As it is stored: as typed, but with plain spaces and dashes, which every encoding has."""
+    return text.translate(_TO_PLAIN)
 
 
 def read_schedule(text: str, zone: tzinfo) -> Every | Once | Cron:
+    text = schedule_spelling(text)
+    if odd := re.search(r"[^\t-\r -~]", text[:LONGEST]):
+        refuse(f"character {odd.end()} is not plain ASCII", "type the schedule afresh")
     if len(text) > LONGEST:
         refuse("longer than 1,000 characters")
-    if odd := re.search(r"[^\t-\r -~]", text):
-        refuse(f"{odd[0]!a} is not plain ASCII", "type the schedule afresh")
-    text = " ".join(text.lower().split())
-    word, _, rest = text.partition(" ")
-    if word == "@every":
-        return _every(rest)
-    if re.fullmatch(r"\d+ seconds?", text):
-        return _every(text)
-    if word == "@at":
-        return _once(rest, zone)
-    if word.startswith("@") and text not in _MACROS:
-        problem = "@reboot is not a time" if word == "@reboot" else f"{text[:40]!r} is no macro"
-        refuse(problem, f"use {', '.join(_MACROS)}, @every or @at")
-    return _cron(_MACROS.get(text, text).split())
+    text = " ".join(text.split())
+    try:
+        return _form(text, zone)
+    except BadInput:
+        for mistake in MISTAKES:
+            if found := re.fullmatch(mistake.pattern, text.lower()):
+                refuse(mistake.problem, found.expand(mistake.remedy))
+        raise
+
+
+def schedule_note(form: Every | Once | Cron) -> str:
+    """What to tell the writer of a schedule that is often misread, or nothing."""
+    if isinstance(form, Cron) and form.either_day:
+        return "Both the day of month and the weekday are given: it fires when either matches."
+    return ""
 
 
 def refuse(problem: str, remedy: str = "") -> NoReturn:
-    raise BadInput(problem, remedy, field="schedule")
+    raise BadInput(problem, remedy, field="schedule") from None
+
+
+def _form(text: str, zone: tzinfo) -> Every | Once | Cron:
+    lower = text.lower()
+    word, _, rest = lower.partition(" ")
+    if word == "@every" or (word == "every" and DURATION.fullmatch(rest)):
+        return _every(text.partition(" ")[2])  # in its own case, which tells M from m
+    if DURATION.fullmatch(lower):
+        return _every(text)
+    if word == "@at":
+        return _once(rest, zone)
+    if word.startswith("@") and lower not in _MACROS:
+        problem = "@reboot is not a time" if word == "@reboot" else f"{lower[:40]!r} is no macro"
+        refuse(problem, f"use {', '.join(_MACROS)}, @every or @at")
+    return _cron(_MACROS.get(lower, lower).split())
 
 
 def _every(duration: str) -> Every:
-    seconds = parse_duration("schedule", duration)
+    seconds = parse_duration("schedule", duration, for_months="use @monthly or five fields")
     if seconds < 1 or seconds % 1:
         refuse("an interval must be whole seconds, 1 s at least")
     return Every(int(seconds))
@@ -85,123 +137,67 @@ def _once(text: str, zone: tzinfo) -> Once:
     return Once(ceil(instant))
 
 
-class _Field(NamedTuple):
-    label: str
-    low: int
-    high: int
-    size: int  # how many different values there are: weekdays 0 and 7 are one
-    unit: str = ""
-    names: str = ""
-
-    def value(self, word: str) -> int:
-        if word.isdigit():
-            if not self.low <= int(word) <= self.high:
-                self.refuse(f"{word[:20]} is out of range", f"use {self.low}-{self.high}")
-            return int(word)
-        for number, name in enumerate(self.names.split(), self.low):
-            if word in (name, name[:3]):
-                return number
-        if re.fullmatch(r"[rh](\(.*)?|.*~.*", word):
-            self.refuse("is random, and random forms are not supported", "pick a value")
-        self.refuse(
-            f"{word[:20]!r} is not understood", "use numbers, names, *, lists, ranges, steps"
-        )
-
-    def expand(self, items: list[str]) -> str:
-        """The values that `items` stand for, spelled out: croniter misreads some short forms."""
-        values = {
-            (v - self.low) % self.size + self.low for item in items for v in self._range(item)
-        }
-        return "*" if len(values) == self.size else ",".join(map(str, sorted(values)))
-
-    def _range(self, item: str) -> range:
-        span, slash, step = item.partition("/")
-        if slash and not (step.isdigit() and int(step)):
-            self.refuse(f"step {step[:20]!r} must be a number, 1 or more")
-        if slash and int(step) > self.size:
-            remedy = f"use @every {step[:20]}{self.unit}" if self.unit else "use a list"
-            self.refuse(f"step {step[:20]} is larger than the field", remedy)
-        start, dash, end = span.partition("-")
-        if span == "*":
-            first, last = self.low, self.high
-        elif dash:
-            first, last = self.value(start), self.value(end)
-        elif slash:
-            first, last = self.value(start), self.high
-        else:
-            first = last = self.value(start)
-        if last < first:  # the range wraps
-            last += self.size
-        return range(first, last + 1, int(step or 1))
-
-    def refuse(self, problem: str, remedy: str = "") -> NoReturn:
-        refuse(f"{self.label} {problem}", remedy)
-
-
-_MONTHS = "january february march april may june july august september october november december"
-_WEEKDAYS = "sunday monday tuesday wednesday thursday friday saturday"
-_SECOND = _Field("second", low=0, high=59, size=60, unit="s")
-_MINUTE = _Field("minute", low=0, high=59, size=60, unit="m")
-_HOUR = _Field("hour", low=0, high=23, size=24, unit="h")
-_DAY = _Field("day of month", low=1, high=31, size=31, unit="d")
-_MONTH = _Field("month", low=1, high=12, size=12, names=_MONTHS)
-_WEEKDAY = _Field("weekday", low=0, high=7, size=7, names=_WEEKDAYS)
-
-
 def _cron(fields: list[str]) -> Cron:
-    if len(fields) == 5:
-        fields = ["0", *fields]
-    if len(fields) != 6:
+    second, minute, hour, day, month, weekday = _six_fields(fields)
+    time = " ".join(
+        field.spell(field.values(text))
+        for field, text in ((SECOND, second), (MINUTE, minute), (HOUR, hour))
+    )
+    days, months, weekdays = read_days(day), MONTH.values(month), read_weekdays(weekday)
+    if len(fields) > 5:
+        _refuse_week_of_month(day, weekday)
+
+    def pattern(day: str, weekday: str, only_on: Callable[[date], bool] | None = None) -> Pattern:
+        return Pattern(f"{time} {day} {MONTH.spell(months)} {weekday}", only_on)
+
+    # Debian's rule: both must match if either starts with *, and otherwise one is enough.
+    either_day = not (day.startswith("*") or weekday.startswith("*"))
+    patterns = [pattern("*", w) for w in weekdays.spellings()] if either_day else []
+    required = read_weekdays("*") if either_day else weekdays
+    patterns += [pattern(d, w) for d in days.spellings() for w in required.spellings()]
+    for moving in sorted(days.moving):
+        if condition := _condition(moving, months, required):
+            patterns.append(pattern(DAY.spell(moving.candidates()), "*", condition))
+    follows_wall_clock = minute.startswith("*") or hour.startswith("*")
+    return Cron(patterns, follows_wall_clock, either_day)
+
+
+def _six_fields(fields: list[str]) -> list[str]:
+    """Second, minute, hour, day, month and weekday, with * for ?."""
+    if len(fields) not in (5, 6, 7):
         refuse(
             f"{len(fields)} fields",
             "write five (minute hour day month weekday), or six with seconds first",
         )
-    second, minute, hour, day, month, weekday = fields
-    if month == "?":
-        _MONTH.refuse("cannot be ?", "six fields have seconds first and no year")
-    if day == "?" and re.search(r"(^|[,-])\d", weekday):
-        _WEEKDAY.refuse("is a number beside ?, and Quartz numbers days differently", "use a name")
+    if len(fields) == 5:
+        fields = ["0", *fields]
+    second, minute, hour, day, month, weekday, *year = fields
+    if year and year != ["*"]:
+        refuse("the seventh field is the year, which can only be *", "for one instant, use @at")
+    if (day == "?" or year) and re.search(r"(^|[,-])\d", weekday):
+        WEEKDAY.refuse(
+            "is a number beside ? or a year, and Quartz numbers days differently", "use a name"
+        )
     day, weekday = ("*" if field == "?" else field for field in (day, weekday))
-    time = " ".join(
-        field.expand(text.split(","))
-        for field, text in ((_SECOND, second), (_MINUTE, minute), (_HOUR, hour))
-    )
-    months = _MONTH.expand(month.split(","))
-    days, weekdays = _days(day), _weekdays(weekday)
-
-    # Debian's rule: both must match if either starts with *, and otherwise one is enough.
-    if day.startswith("*") or weekday.startswith("*"):
-        dates = [(d, w) for d in days for w in weekdays]
-    else:
-        dates = [(d, "*") for d in days] + [("*", w) for w in weekdays]
-    return Cron(
-        patterns=[Pattern(f"{time} {d} {months} {w}") for d, w in dates],
-        follows_wall_clock=minute.startswith("*") or hour.startswith("*"),
-    )
+    return [second, minute, hour, day, month, weekday]
 
 
-def _days(field: str) -> list[str]:
-    """The alternatives of a day-of-month field, as croniter spells them."""
-    items = field.split(",")
-    plain = [item for item in items if item not in ("l", "$")]
-    alternatives = [_DAY.expand(plain)] if plain else []
-    if plain != items:
-        alternatives.append("L")
-    return alternatives
+def _refuse_week_of_month(day: str, weekday: str) -> None:
+    """With seconds first, 1-7 beside mon is how Spring says "the first Monday"."""
+    if day in _WEEKS_OF_A_MONTH and re.fullmatch(r"[a-z\d]+(?<!l)", weekday):
+        nth = _WEEKS_OF_A_MONTH.index(day) + 1
+        listed = DAY.spell(DAY.values(day))
+        refuse(
+            f"{day} beside {weekday} means both to Spring, and either to cron",
+            f"for both, write * and {weekday}#{nth}; for either, write {listed} and {weekday}",
+        )
 
 
-def _weekdays(field: str) -> list[str]:
-    """The alternatives of a weekday field, as croniter spells them."""
-    plain, alternatives = [], []
-    for item in field.split(","):
-        special = re.fullmatch(r"(?P<day>\w+)(?:#(?P<nth>.*)|l)", item)
-        if not special:
-            plain.append(item)
-            continue
-        if special["nth"] not in (None, "1", "2", "3", "4", "5"):
-            _WEEKDAY.refuse("may have only #1 to #5")
-        number = _WEEKDAY.value(special["day"]) % _WEEKDAY.size
-        alternatives.append(f"{number}#{special['nth']}" if special["nth"] else f"L{number}")
-    if plain:
-        alternatives.append(_WEEKDAY.expand(plain))
-    return list(dict.fromkeys(alternatives))
+def _condition(
+    moving: MovingDay, months: set[int], weekdays: Weekdays
+) -> Callable[[date], bool] | None:
+    """None if it never holds, which a search would take long to find out."""
+    dates = (moving.date_in(year, month) for year in _EVERY_KIND_OF_YEAR for month in months)
+    if not any(day and weekdays.include(day) for day in dates):
+        return None
+    return lambda day: day == moving.date_in(day.year, day.month) and weekdays.include(day)

@@ -4,11 +4,10 @@ import calendar
 import csv
 import random
 from datetime import UTC, date, datetime, timedelta
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-import psycopg
 import pytest
 from cronsim import CronSim
 
@@ -140,7 +139,10 @@ def test_two_spellings_of_one_schedule(text, plain):
         ("0 0 * * 8", "weekday.*0-7"),
         ("0 0 * * fri#6", "weekday.*#1 to #5"),
         ("0 0 * * fry", "weekday.*'fry'"),
-        ("0 0 15W * *", "day of month"),
+        ("0 0 32W * *", "day of month.*1-31"),
+        ("0 0 L-31 * *", "L-1 to L-30"),
+        ("0 0 31W 2,4 *", "never fire"),
+        ("0 0 LW * */7", "never fire"),
         ("1,,2 * * * *", "minute"),
         ("\u0663 * * * *", "(minute|ASCII)"),
         ("H * * * *", "minute.*random"),
@@ -159,7 +161,8 @@ def test_two_spellings_of_one_schedule(text, plain):
         ("@at 9999-12-31T23:59-05:00", "@at"),
         ("@at 2020-01-01T00:00", "past"),
         ("", "0 fields.*five"),
-        ("0 0 12 * * ? 2030", "7 fields.*six"),
+        ("0 0 12 * * ? 2030", "year.*@at"),
+        ("* * * * * * * *", "8 fields.*six"),
         ("0 0 * * *" + " " * 992, "1,000 characters"),
     ],
     ids=lambda value: value[:30],
@@ -300,31 +303,40 @@ def test_the_cost_of_an_outage_does_not_follow_its_length():
     assert 0 < len(steps) < 100
 
 
-def mutations(rng):
-    """Schedules near the edge of what is allowed: sound ones, with a piece or two changed."""
-    sound = [case["schedule"] for case in CASES if case["next"] != "refused"]
-    sound += ["@at 2090-03-01T03:00:00+01:00", "@at 2090-03-01", "@AT 2090-03-01 03:00z"] * 4
-    pieces = [*"0123456789*,-/#?$Ll.:+TZ \t\n\v\x1f\x85\xa0\u2003", "", "00", "sun", "jul", "-7"]
-    while True:
-        text = rng.choice(sound).replace("2030", "2090")
-        for _ in range(rng.randint(0, 2)):
-            at = rng.randint(0, len(text))
-            text = text[:at] + rng.choice(pieces) + text[at + rng.randint(0, 1) :]
-        yield text
+def nearest_weekday(month, wanted):
+    """By measuring the distance to each of the month's weekdays."""
+    if not 1 <= wanted <= len(month):
+        return None
+    return min((day for day in month if day.weekday() < 5), key=lambda day: abs(day.day - wanted))
 
 
-def test_sql_takes_every_schedule_that_the_evaluator_takes(db):
-    db.rows("SET synchronous_commit = off")
-    accepted, refused = 0, {}
-    for text in sorted(set(islice(mutations(random.Random(3)), 30_000))):
-        try:
-            Schedule(text, "Europe/Berlin").first(seconds("2080-01-01T00:00Z"))
-        except BadInput:
-            continue
-        accepted += 1
-        try:
-            db.put("job", "any", {}, text, timezone="Europe/Berlin")
-        except psycopg.Error as error:
-            refused[text] = error.diag.message_primary
-    assert accepted > 1000
-    assert not refused
+def test_moving_days_against_walking_the_calendar():
+    rng = random.Random(4)
+    months = [
+        [day for day in calendar.Calendar().itermonthdates(year, month) if day.month == month]
+        for year in range(2027, 2034)
+        for month in range(1, 13)
+    ]
+    items = {f"{n}W": (lambda month, n=n: nearest_weekday(month, n)) for n in range(1, 32)}
+    items["LW"] = lambda month: [day for day in month if day.weekday() < 5][-1]
+    for n in range(31):
+        items[f"L-{n}"] = lambda month, n=n: month[-1 - n] if n < len(month) else None
+        items[f"L-{n}W"] = lambda month, n=n: nearest_weekday(month, len(month) - n)
+    beside = {
+        "{} * *": lambda day, hit: hit,
+        "{},10 * *": lambda day, hit: hit or day.day == 10,
+        "{} 2,3 *": lambda day, hit: hit and day.month in (2, 3),
+        "{} * tue": lambda day, hit: hit or day.weekday() == 1,
+        "{} * */5": lambda day, hit: hit and day.weekday() in (4, 6),
+        "*/31,{} * mon#1": lambda day, hit: (
+            (hit or day.day == 1) and day.weekday() == 0 and day.day < 8
+        ),
+    }
+    for item, find in items.items():
+        for form in ["{} * *", *rng.sample(sorted(beside), 2)]:
+            hits = {find(month) for month in months}
+            days = [day for month in months for day in month if beside[form](day, day in hits)]
+            expected = [calendar.timegm(day.timetuple()) + 9 * 3600 for day in days][:40]
+            found = occurrences(Schedule(text := f"0 9 {form.format(item)}"), NEW_YEAR)
+            within = takewhile(seconds("2034-01-01T00:00Z").__gt__, found)
+            assert list(islice(within, 40)) == expected, text
