@@ -42,7 +42,7 @@ def stamp(instant: str, zone: str | None = None, *, brief: bool = False) -> str:
     """An ISO 8601 instant in `zone`, or else in this machine's. `brief` leaves out today's date."""
     try:
         at = datetime.fromisoformat(instant).astimezone(parse_zone(zone) if zone else None)
-    except BadInput:  # a zone that the database has and this machine lacks
+    except (BadInput, OSError):  # a zone that the database has and this machine lacks
         return stamp(instant, "UTC")
     today = brief and at.date() == datetime.now(at.tzinfo).date()
     return at.strftime("%H:%M:%S %Z" if today else "%Y-%m-%d %H:%M:%S %Z")

@@ -67,6 +67,25 @@ BEGIN
     RETURN true;
 END $$;
 
+-- True of most schedules that are in use, and of none that schedule_fault() refuses, at a small part
+-- of its cost. A caller need not ask that about these.
+CREATE OR REPLACE FUNCTION scheduler.is_everyday_schedule(schedule text) RETURNS boolean
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    longest CONSTANT integer := 100;
+BEGIN
+    IF length(schedule) > longest THEN
+        RETURN false;
+    ELSIF starts_with(schedule, '@') THEN
+        RETURN schedule COLLATE "C" ~ '^@(hourly|daily|weekly|monthly|yearly|every [1-9][0-9]?[0-9]?[0-9]?[smhd])$';
+    END IF;
+    RETURN schedule COLLATE "C" ~ (
+        '^((\*|[0-5]?[0-9]([-,][0-5]?[0-9])?)(/([1-9]|[1-5][0-9]))? ){1,2}'  -- second and minute
+        '(\*|([01]?[0-9]|2[0-3])([-,]([01]?[0-9]|2[0-3]))?)(/([1-9]|1[0-9]))? '  -- hour
+        '(\*|[1-9]|1[0-9]|2[0-8]) \* '  -- day and month
+        '(\*|[0-7]([-,][0-7])?|mon-fri|sun|mon|tue|wed|thu|fri|sat)$');
+END $$;
+
 -- One row if the schedule is refused, and otherwise none. The remedy may be ''. An unknown zone is
 -- zone_fault()'s to tell, and an @at that has passed is past_fault()'s.
 CREATE OR REPLACE FUNCTION scheduler.schedule_fault(schedule text, timezone text)
@@ -128,61 +147,5 @@ RETURNS TABLE (problem text, remedy text) LANGUAGE plpgsql ROWS 1 AS $$
 BEGIN
     IF scheduler.only_occurrence(schedule, timezone) <= clock_timestamp() THEN
         RETURN QUERY VALUES ('that instant is in the past', 'name one to come');
-    END IF;
-END $$;
-
--- What SQL can tell about a schedule. The daemon's evaluator has the last word.
-CREATE OR REPLACE FUNCTION scheduler.schedule_fault(schedule text) RETURNS text
-LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    labels CONSTANT text[] := '{second,minute,hour,day of month,month,weekday}';
-    lowest CONSTANT integer[] := '{0,0,0,1,1,0}';
-    highest CONSTANT integer[] := '{59,59,23,31,12,7}';
-    fields text[];
-    number text;
-BEGIN
-    IF length(schedule) > 1000 THEN
-        RETURN 'longer than 1,000 characters';
-    ELSIF schedule ~* '^\s*(@|[0-9]+\s+seconds?\s*$)' THEN
-        RETURN NULL;
-    END IF;
-    fields := array_remove(regexp_split_to_array(schedule, '[\s]+'), '');
-    IF cardinality(fields) = 5 THEN
-        fields := '*'::text || fields;
-    ELSIF cardinality(fields) <> 6 THEN
-        RETURN format('%s fields; write five (minute hour day month weekday), '
-                      'or six with seconds first', cardinality(fields));
-    END IF;
-    FOR i IN 1..6 LOOP
-        CONTINUE WHEN fields[i] = '*';
-        FOREACH number IN ARRAY string_to_array(translate(fields[i], '-', ','), ',') LOOP
-            number := rtrim(split_part(split_part(number, '/', 1), '#', 1), 'Ll');
-            IF number ~ '^[0-9]+$' THEN
-                IF number::numeric NOT BETWEEN lowest[i] AND highest[i] THEN
-                    RETURN format('%s %s is out of range; use %s-%s',
-                                  labels[i], number, lowest[i], highest[i]);
-                END IF;
-            END IF;
-        END LOOP;
-    END LOOP;
-    RETURN NULL;
-END $$;
-
-CREATE OR REPLACE FUNCTION scheduler.refuse_past(at_schedule text, timezone text) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE
-    written CONSTANT text := substring(at_schedule FROM '^\s*\S+\s+(\d{4}-\d\d-\d\d.*?)\s*$');
-    instant timestamptz;
-BEGIN
-    BEGIN
-        instant := CASE WHEN written ~* ':.*[-+z]' THEN written::timestamptz
-                        ELSE written::timestamp AT TIME ZONE timezone END;
-    EXCEPTION WHEN data_exception THEN
-        instant := NULL;
-    END;
-    IF (instant > clock_timestamp()) IS NOT TRUE THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'schedule: ' || CASE
-            WHEN instant IS NULL THEN 'write @at like @at 2030-03-01T03:00'
-            ELSE written || ' is in the past; name an instant to come' END;
     END IF;
 END $$;

@@ -16,14 +16,13 @@ DECLARE
     longest CONSTANT interval := '36525 days';
     out_of_range CONSTANT text := 'must be between 1 ms and 100 years';
     largest_payload CONSTANT integer := 1024 * 1024;
-    quoted_zone CONSTANT integer := 60;
-    bad_schedule CONSTANT text := scheduler.schedule_fault(coalesce(j.schedule, '') COLLATE "default");
 BEGIN
     IF NOT scheduler.is_name(j.name) THEN
         RETURN QUERY VALUES ('name', not_a_name, '');
     END IF;
-    IF bad_schedule IS NOT NULL THEN
-        RETURN QUERY VALUES ('schedule', bad_schedule, '');
+    IF scheduler.is_everyday_schedule(j.schedule) IS NOT TRUE THEN
+        RETURN QUERY SELECT 'schedule', f.problem, f.remedy
+                     FROM scheduler.schedule_fault(j.schedule, j.timezone) f;
     END IF;
     IF NOT scheduler.is_name(j.action) THEN
         RETURN QUERY VALUES ('action', not_a_name, '');
@@ -35,13 +34,8 @@ BEGIN
     ELSIF j.payload @? 'strict $.**{50} ? (@.type() == "object" || @.type() == "array")' THEN
         RETURN QUERY VALUES ('payload', 'nested deeper than 50 levels', '');
     END IF;
-    -- An IF of its own, so that the usual zone costs no query.
-    IF j.timezone IS DISTINCT FROM 'UTC' THEN
-        IF NOT EXISTS (SELECT FROM scheduler.time_zone z WHERE z.name = j.timezone)
-           AND NOT EXISTS (SELECT FROM pg_timezone_names z WHERE z.name = j.timezone) THEN
-            RETURN QUERY VALUES ('timezone', format('unknown zone %L', left(j.timezone, quoted_zone)),
-                                 'use an IANA name such as Europe/Berlin');
-        END IF;
+    IF scheduler.zone_spelling(j.timezone) IS NULL THEN
+        RETURN QUERY SELECT 'timezone', f.problem, f.remedy FROM scheduler.zone_fault(j.timezone) f;
     END IF;
     IF j.timeout NOT BETWEEN shortest AND longest THEN
         RETURN QUERY VALUES ('timeout', out_of_range, '');
@@ -49,6 +43,15 @@ BEGIN
     IF j.grace NOT BETWEEN shortest AND longest THEN
         RETURN QUERY VALUES ('grace', out_of_range, '');
     END IF;
+END $$;
+
+-- With its schedule and zone as they are stored. An unknown zone stays, for broken_rules() to name.
+CREATE OR REPLACE FUNCTION scheduler.respelled(j scheduler.job) RETURNS scheduler.job
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    j.schedule := scheduler.schedule_spelling(j.schedule);
+    j.timezone := coalesce(scheduler.zone_spelling(j.timezone), j.timezone);
+    RETURN j;
 END $$;
 
 -- What put_job would make of each definition in a JSON array, in order: the stored version (0 if
@@ -62,6 +65,7 @@ DECLARE
     old scheduler.job;
 BEGIN
     FOR wanted IN SELECT * FROM json_populate_recordset(NULL::scheduler.job, definitions) LOOP
+        wanted := scheduler.respelled(wanted);
         SELECT * INTO old FROM scheduler.job j WHERE j.name = wanted.name;
         version := coalesce(old.version, 0);
         changes := scheduler.changed_fields(old, wanted);
@@ -138,6 +142,7 @@ DECLARE
     old scheduler.job;
     new_version integer;
 BEGIN
+    wanted := scheduler.respelled(wanted);
     SELECT string_agg(concat_ws('; ', field || ': ' || problem, nullif(remedy, '')), '; ')
     INTO faults FROM scheduler.broken_rules(wanted);
     IF faults IS NOT NULL THEN
@@ -151,9 +156,10 @@ BEGIN
                 WHEN old.version IS NULL THEN format('no job named %L', wanted.name)
                 ELSE format('job %L is at version %s, not %s', wanted.name, old.version, if_version) END;
         END IF;
-        IF wanted.schedule COLLATE "default" ~* '^\s*@at\s'
+        IF scheduler.only_occurrence(wanted.schedule, wanted.timezone) <= clock_timestamp()
            AND scheduler.changed_fields(old, wanted) && '{schedule,timezone}' THEN
-            PERFORM scheduler.refuse_past(wanted.schedule COLLATE "default", wanted.timezone);
+            RAISE invalid_parameter_value
+            USING MESSAGE = 'schedule: that instant is in the past; name one to come';
         END IF;
         IF old.version IS NULL THEN
             new_version := scheduler.create_job(wanted);

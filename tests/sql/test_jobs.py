@@ -21,6 +21,7 @@ from tests.support.staging import (
     gate,
     now,
     prompt,
+    put_unchecked,
     served,
     soon,
     until_state,
@@ -254,8 +255,8 @@ def test_a_one_time_job_that_is_resumed_too_late_is_recorded_as_skipped(live):
     ("schedule", "words"),
     [("0 0 30 2 *", "never fire"), ("*/90 * * * *", "@every 90m"), ("@reboot", "not a time")],
 )
-def test_what_only_the_evaluator_refuses_fails_once_and_can_be_mended(live, schedule, words):
-    live.put_sql(schedule, "SELECT 1", schedule)
+def test_a_stored_bad_schedule_fails_once_and_can_be_mended(live, schedule, words):
+    put_unchecked(live, schedule, schedule)
     until_state(live, schedule, "invalid")
     prompt(live)
     [record] = live.firings(schedule)

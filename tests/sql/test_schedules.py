@@ -7,6 +7,7 @@ from contextlib import closing
 from datetime import date, timedelta
 from itertools import islice
 
+import psycopg
 import pytest
 
 from jobs.errors import BadInput
@@ -15,7 +16,7 @@ from jobs.schedule import LOOKALIKES, schedule_spelling
 from jobs.zones import parse_zone, zone_spelling
 from scheduler import Schedule
 from sql import QUERIES, read_folder, schema
-from tests.jobs.spellings import KNOWN, mutated
+from tests.jobs.spellings import KNOWN, TYPED, mutated
 from tests.jobs.test_schedules import (
     NEW_YEAR,
     ODD_ZONES,
@@ -85,6 +86,42 @@ def test_the_same_verdicts_in_the_same_words(empty, encoding):
     problems = assert_agreement(empty, storable(sorted(texts), encoding), "Europe/Berlin")
     assert problems.count(None) > 800 and problems.count("it can never fire") > 10
     assert {mistake.problem for mistake in MISTAKES} <= set(problems)
+
+
+def test_an_everyday_schedule_is_never_one_that_is_refused(db):
+    rng = random.Random(7)
+    numbers = [str(number) for number in (0, 1, 5, 7, 8, 19, 23, 24, 28, 29, 31, 59, 60, 61)]
+
+    def field():
+        a, b = rng.choices(numbers, k=2)
+        return rng.choice(["*", "*", "*", a, a, f"*/{a}", f"{a}-{b}", f"{a},{b}", f"{a}/{b}"])
+
+    texts = {
+        " ".join(field() for _ in range(rng.choice([4, 5, 5, 5, 6, 7]))) for _ in range(80_000)
+    }
+    texts |= {mutated(rng) for _ in range(5000)}
+    everyday = db.value(
+        "SELECT array_agg(text) FROM unnest(%s::text[]) AS text"
+        " WHERE scheduler.is_everyday_schedule(text)",
+        sorted(texts),
+    )
+    assert len(everyday) > 1000
+    assert set(assert_agreement(db, everyday, "Europe/Berlin")) == {None}
+
+
+def test_put_job_says_what_the_command_line_says(db):
+    for case in [*TYPED, {"schedule": "@at 2020-01-01", "timezone": "UTC"}]:
+        text, zone = case["schedule"], case["timezone"]
+        try:
+            set_now(text, zone)
+        except BadInput as error:
+            with pytest.raises(psycopg.errors.InvalidParameterValue) as refused:
+                db.put("job", "any", {}, text, timezone=zone)
+            assert refused.value.diag.message_primary == str(error)
+        else:
+            db.put("job", "any", {}, text, timezone=zone)
+            stored = db.rows("SELECT schedule, timezone FROM scheduler.jobs")
+            assert stored == [(schedule_spelling(text), zone_spelling(zone))]
 
 
 def test_the_same_table_of_mistakes(db):

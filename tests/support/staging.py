@@ -63,6 +63,13 @@ def backdate(db, name, interval):
     )
 
 
+def put_unchecked(db, name, schedule):
+    """A job whose schedule put_job refuses, as an earlier release stored it or as time left it."""
+    with db.conn.transaction():
+        db.put_sql(name, "SELECT 1")
+        db.rows("UPDATE scheduler.job SET schedule = %s WHERE name = %s", schedule, name)
+
+
 def first_outcome(db, name):
     """The record of the job's first firing, once it is over."""
     return wait_for(

@@ -13,6 +13,7 @@ from tests.support.command import scheduler, scheduler_json
 from tests.support.database import Database
 from tests.support.manual import example
 from tests.support.servers import free_port, wait_for
+from tests.support.staging import put_unchecked
 
 
 def verdict(db, *args):
@@ -132,7 +133,7 @@ def test_a_daemon_without_its_nats(db, nats, start):
 def test_hung_and_invalid_jobs_and_a_freeze_are_warnings(db, start):
     start(db)
     db.put_sql("hung", "SELECT pg_sleep(600)", "@every 1s")
-    db.put_sql("never", "SELECT 1", "0 0 30 2 *")
+    put_unchecked(db, "never", "0 0 30 2 *")
     wait_for(lambda: db.firings("hung", "skipped") and db.firings("never"))
     db.rows("SELECT scheduler.freeze()")
     first, invalid, hung, frozen = scheduler(db, "check", code=1).stdout.splitlines()

@@ -10,6 +10,7 @@ from jobs.errors import BadInput
 from tests.support.command import in_terminal, scheduler, scheduler_json
 from tests.support.database import Database
 from tests.support.servers import wait_for
+from tests.support.staging import put_unchecked
 
 
 def toml(name, schedule="@daily", more=""):
@@ -138,7 +139,7 @@ def test_export_then_apply_loses_nothing(db, postgres):
 def test_export_names_the_jobs_that_another_database_would_refuse(db):
     for name in ("fine", "over"):
         db.put_sql(name, "SELECT 1")
-    db.put_sql("invalid", "SELECT 1", "@sometimes")
+    put_unchecked(db, "invalid", "@sometimes")
     db.rows("UPDATE scheduler.job SET schedule = '@at 2020-01-01T00:00' WHERE name = 'over'")
     done = scheduler(db, "export")
     assert list(json.loads(done.stdout)["jobs"]) == ["fine", "invalid", "over"]

@@ -9,6 +9,7 @@ from sql import connect
 from tests.support.command import in_background, in_terminal, scheduler, scheduler_json
 from tests.support.database import Database
 from tests.support.servers import Postgres, wait_for
+from tests.support.staging import put_unchecked
 
 GATE = "SELECT pg_advisory_xact_lock(1)"
 
@@ -110,7 +111,7 @@ def test_show(db, start):
 
 
 def test_show_says_why_a_schedule_is_invalid(db):
-    db.put_sql("j", "SELECT 1", "@sometimes")
+    put_unchecked(db, "j", "@sometimes")
     assert "is no macro" in scheduler(db, "show", "j").stdout
 
 

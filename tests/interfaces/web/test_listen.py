@@ -15,6 +15,7 @@ from tests.support.command import COMMAND, scheduler
 from tests.support.database import Database
 from tests.support.manual import example, page
 from tests.support.servers import ROOT, Postgres, free_port, listening, wait_for
+from tests.support.staging import put_unchecked
 
 ALERTS = ROOT / "examples" / "alerts.yml"
 LAST_SUCCESS = "scheduler_job_last_success_timestamp_seconds"
@@ -56,7 +57,7 @@ def test_the_metrics_follow_the_firings(db, nats, start):
     success = db.once("execute_sql", {"statement": "SELECT pg_sleep(0.2), 'in-payload'"}, odd)
     db.once("execute_sql", {"statement": "SELECT 'in-error'::int"}, "broken")
     db.once("mistyped", {}, "unhandled")
-    db.put_sql("never", "SELECT 1", "0 0 30 2 *")
+    put_unchecked(db, "never", "0 0 30 2 *")
     db.put_sql("slow", "SELECT pg_sleep(600)")
     db.fire("slow")
     wait_for(lambda: db.firings("slow"))

@@ -51,3 +51,6 @@ INSERT INTO scheduler.job_versions (name, schedule, timezone, action, payload, a
 SELECT name, schedule, timezone, action, payload, active, timeout,
        overlap, grace, description, version, false
 FROM changed;
+
+-- For zone_spelling().
+CREATE INDEX time_zone_lower ON scheduler.time_zone (lower(name));
