@@ -89,6 +89,8 @@ def _upgrade(version: int) -> str:
         _UPGRADE["levels.sql"],
         _UPGRADE["api.sql"].format(api=API),
         _UPGRADE["grants.sql"].format(version=version),
+        _UPGRADE["guards.sql"],
+        _UPGRADE["after.sql"],
     ]
     return _UPGRADE["frame.sql"].format(version=version, target=VERSION, steps="\n".join(steps))
 

@@ -18,6 +18,15 @@ BEGIN
     RETURN FOUND;
 END $$;
 
+-- Removes it with its messages, and returns whether it was there. For the owner alone.
+CREATE OR REPLACE FUNCTION scheduler_mq.drop_queue(queue text) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    DELETE FROM scheduler_mq.message m WHERE m.queue = drop_queue.queue;
+    DELETE FROM scheduler_mq.queue q WHERE q.name = drop_queue.queue;
+    RETURN FOUND;
+END $$;
+
 -- Returns each message's id, or null where there is no such queue: one refusal spoils no batch.
 CREATE OR REPLACE FUNCTION scheduler_mq.send_many(queues text[], message_types text[], bodies text[])
 RETURNS bigint[] LANGUAGE plpgsql AS $$

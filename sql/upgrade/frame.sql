@@ -35,6 +35,7 @@ BEGIN
         RAISE 'this script is for schema version {version}, and the database has version %', found_version
             USING HINT = 'print it again with `scheduler init --print`, naming this database';
     END IF;
+    PERFORM set_config('scheduler.direct_writes', 'on', true);
 
     LOOP
         FOR held IN holders LOOP

@@ -71,6 +71,3 @@ BEGIN
         EXECUTE command;
     END LOOP;
 END $grants$;
-
-DROP VIEW scheduler.upgrade_object;
-DROP TABLE scheduler.upgrade_old_object, scheduler.upgrade_old_grant, scheduler.upgrade_old_level;

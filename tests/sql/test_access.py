@@ -14,6 +14,7 @@ MANAGE = {
     *("fire", "cancel", "freeze", "thaw"),
 }
 QUEUE = {"create_queue", "send", "read", "ack", "scrape_metrics"}
+OUR_PATH = "search_path=pg_catalog, pg_temp, pg_scheduler"
 OURS = "::regnamespace::text IN ('scheduler', 'scheduler_mq')"
 
 
@@ -102,7 +103,7 @@ def test_definer_functions_pin_their_search_path(db):
         f"SELECT proname, proconfig FROM pg_proc WHERE pronamespace{OURS} AND prosecdef"
     )
     assert {name for name, _ in found} >= MANAGE | QUEUE
-    assert all("search_path=pg_catalog, pg_temp" in settings for _, settings in found)
+    assert all(OUR_PATH in settings for _, settings in found)
 
 
 def test_a_job_is_scheduled_with_the_callers_transaction(db, start):

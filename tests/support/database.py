@@ -25,6 +25,8 @@ class Database:
     def conn(self):
         if not self._conn or self._conn.closed:
             self._conn = connect(self.url, "test", row_factory=namedtuple_row)
+            # Tests stage states by writing to the tables. Other connections are guarded.
+            self._conn.execute("SET scheduler.direct_writes = on")
         return self._conn
 
     def close(self):

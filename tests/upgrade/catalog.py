@@ -35,3 +35,13 @@ def new_role(db, suffix):
 
 def may_call(db, role, function):
     return db.value("SELECT has_function_privilege(%s, %s::regproc, 'EXECUTE')", role, function)
+
+
+def relations(db, kind):
+    """The full names of the tables ("r") or views ("v") in our schemas."""
+    found = db.rows(
+        "SELECT relnamespace::regnamespace || '.' || relname FROM pg_class"
+        " WHERE relnamespace::regnamespace::text LIKE 'scheduler%%' AND relkind = %s",
+        kind,
+    )
+    return {name for (name,) in found}
