@@ -1,7 +1,7 @@
 """Publications, backups and direct writes, in a new database and through an upgrade."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import psycopg
 import pytest
@@ -33,30 +33,34 @@ def test_a_published_database_is_upgraded_and_works(old, start):
     wait_for(lambda: not old.rows("TABLE scheduler.cancellation"))
 
 
-@contextmanager
-def subscribed(release):
-    """A released database, and a subscriber that has caught up with it."""
+@pytest.fixture
+def pair():
+    """Two empty databases on a server that can replicate."""
     with (
         Postgres(wal_level="logical", wal_retrieve_retry_interval="100ms") as server,
         closing(Database(server, install=False)) as source,
         closing(Database(server, install=False)) as copy,
     ):
-        for db in (source, copy):
-            release.run(db, "init")
-        copy.rows(f"TRUNCATE {', '.join(relations(copy, 'r'))}")
-        source.rows("SELECT scheduler_mq.create_queue('q')")
-        source.rows("SELECT scheduler_mq.scrape_metrics(); " * 2)
-        server.admin(PUBLISH, database=source.name)
-        # Within one server, CREATE SUBSCRIPTION would wait for itself if it made the slot.
-        slot = "SELECT pg_create_logical_replication_slot('copy', 'pgoutput')"
-        server.admin(slot, database=source.name)
-        server.admin(
-            f"CREATE SUBSCRIPTION copy CONNECTION '{server.url(source.name)}'"
-            " PUBLICATION everything WITH (create_slot = false)",
-            database=copy.name,
-        )
-        catch_up(source, copy)
         yield source, copy
+
+
+def subscribe(source, copy):
+    server = source.postgres
+    server.admin(PUBLISH, database=source.name)
+    # Within one server, CREATE SUBSCRIPTION would wait for itself if it made the slot.
+    slot = "SELECT pg_create_logical_replication_slot('copy', 'pgoutput')"
+    server.admin(slot, database=source.name)
+    server.admin(
+        f"CREATE SUBSCRIPTION copy CONNECTION '{server.url(source.name)}'"
+        " PUBLICATION everything WITH (create_slot = false)",
+        database=copy.name,
+    )
+
+
+def migrate_both(source, copy, subscriber_first):
+    for db in (copy, source) if subscriber_first else (source, copy):
+        schema.migrate(db.conn)
+    copy.postgres.admin("ALTER SUBSCRIPTION copy REFRESH PUBLICATION", database=copy.name)
 
 
 def catch_up(source, copy):
@@ -68,24 +72,40 @@ def catch_up(source, copy):
 
 
 @pytest.mark.parametrize("subscriber_first", [True, False])
-def test_a_subscriber_follows_an_upgrade_and_the_work_after_it(release, start, subscriber_first):
-    with subscribed(release) as (source, copy):
-        for db in (copy, source) if subscriber_first else (source, copy):
-            schema.migrate(db.conn)
-        copy.postgres.admin("ALTER SUBSCRIPTION copy REFRESH PUBLICATION", database=copy.name)
-        daemon = start(source)
-        source.put_sql("long", AT_THE_GATE)
-        with gate(source):
-            firing = source.fire("long")
-            wait_for(lambda: blocked(source))
-            source.rows("SELECT scheduler.cancel('long'); " * 2)
-            assert source.outcome(firing).status == "failed"
-        source.rows("UPDATE scheduler_mq.queue_stats SET scraped_at = '2020-01-01'")
-        source.rows("SELECT scheduler_mq.scrape_metrics()")
-        assert daemon.stop() == 0
-        catch_up(source, copy)
-        assert copy.firing(firing).status == "failed"
-        assert len(copy.rows("TABLE scheduler_mq.queue_stats")) == 1
+def test_a_subscriber_follows_an_install(pair, subscriber_first):
+    source, copy = pair
+    subscribe(source, copy)
+    migrate_both(source, copy, subscriber_first)
+    source.put_sql("job", "SELECT 1")
+    catch_up(source, copy)
+    assert copy.rows("SELECT name FROM scheduler.jobs") == [("job",)]
+
+
+@pytest.mark.parametrize("subscriber_first", [True, False])
+def test_a_subscriber_follows_an_upgrade_and_later_work(release, pair, start, subscriber_first):
+    source, copy = pair
+    for db in pair:
+        release.run(db, "init")
+    copy.rows(f"TRUNCATE {', '.join(relations(copy, 'r'))}")
+    source.rows("SELECT scheduler_mq.create_queue('q')")
+    source.rows("SELECT scheduler_mq.scrape_metrics(); " * 2)
+    subscribe(source, copy)
+    catch_up(source, copy)
+
+    migrate_both(source, copy, subscriber_first)
+    daemon = start(source)
+    source.put_sql("long", AT_THE_GATE)
+    with gate(source):
+        firing = source.fire("long")
+        wait_for(lambda: blocked(source))
+        source.rows("SELECT scheduler.cancel('long'); " * 2)
+        assert source.outcome(firing).status == "failed"
+    source.rows("UPDATE scheduler_mq.queue_stats SET scraped_at = '2020-01-01'")
+    source.rows("SELECT scheduler_mq.scrape_metrics()")
+    assert daemon.stop() == 0
+    catch_up(source, copy)
+    assert copy.firing(firing).status == "failed"
+    assert len(copy.rows("TABLE scheduler_mq.queue_stats")) == 1
 
 
 def test_a_role_that_reads_all_data_can_dump(db):

@@ -78,6 +78,13 @@ def test_the_unit_outwaits_the_drain_and_matches_the_manual():
     assert f"nologin {unit['User']}\n" in steps
 
 
+def test_the_unit_shows_libpq_the_home_that_the_manual_makes():
+    unit = dict(re.findall(r"^(\w+)=(.*)$", UNIT, re.MULTILINE))
+    [home] = re.findall(r"--create-home --home-dir (\S+)", example("install", "useradd"))
+    # Only an empty /home can be mounted into. The dash lets a user with no home start too.
+    assert (unit["ProtectHome"], unit["BindReadOnlyPaths"]) == ("tmpfs", f"-{home}")
+
+
 def test_ready_only_with_the_database_and_fed_throughout(manager, start):
     with Postgres() as postgres, closing(Database(postgres, install=False)) as db:
         postgres.stop()
