@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from handlers import BaseHandler, registry
 from jobs.drafts import Draft
 from jobs.errors import BadInput
+from jobs.schedule import Once
 from jobs.zones import parse_zone
 from scheduler import parse_schedule
 from sql.store.jobs import JobStore
@@ -15,7 +17,13 @@ from sql.store.jobs import JobStore
 # more when all are.
 Progress = Callable[[int, int], None]
 
-ScheduleCheck = Callable[[str, str], BadInput | None]
+
+class Verdict(NamedTuple):
+    fault: BadInput | None  # why a new job could not have the schedule now
+    one_time: bool  # if so, its only possible fault is that it has passed
+
+
+ScheduleCheck = Callable[[str, str], Verdict]
 
 _BATCH = 1000
 
@@ -41,7 +49,7 @@ class Validator:
         """Give each draft its `version`, `changes` and `faults`."""
         named = [draft for draft in drafts if "name" not in draft.unreadable]
         # Many jobs share a schedule. The answer depends on the time, so it is not kept longer.
-        check_schedule = cache(schedule_fault)
+        check_schedule = cache(judge_schedule)
         for batch in _batches(named, progress):
             for draft, review in zip(batch, self._jobs.review(batch), strict=True):
                 draft.version, draft.changes = review.version, review.changes
@@ -82,17 +90,22 @@ def _timing_faults(draft: Draft, check_schedule: ScheduleCheck) -> Iterator[BadI
         zone = "UTC"  # the schedule may have a fault of its own
     if "schedule" in draft.unreadable:
         return
-    if refusal := check_schedule(draft.definition["schedule"], zone):
-        yield refusal
+    verdict = check_schedule(draft.definition["schedule"], zone)
+    if verdict.fault:
+        draft.has_passed = verdict.one_time
+        if not (draft.has_passed and draft.may_have_passed and not draft.version):
+            yield verdict.fault
 
 
-def schedule_fault(schedule: str, zone: str) -> BadInput | None:
-    """Why a new job could not have this schedule now."""
+def judge_schedule(text: str, zone: str) -> Verdict:
+    one_time = False
     try:
-        parse_schedule(schedule, zone).first(time.time())
+        schedule = parse_schedule(text, zone)
+        one_time = isinstance(schedule.form, Once)
+        schedule.first(time.time())
     except BadInput as fault:
-        return fault
-    return None
+        return Verdict(fault, one_time)
+    return Verdict(None, one_time)
 
 
 def store(jobs: JobStore, drafts: list[Draft], progress: Progress = _unwatched) -> None:

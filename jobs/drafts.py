@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jobs.errors import QUOTED_NAME, BadInput, Faults, suggestion
-from jobs.fields import DEFAULTS, FIELDS, Definition
+from jobs.fields import DEFAULTS, FIELDS, FLAG, Definition
 from jobs.payload import check_storable
+
+# Beside the fields in a jobs file: a new job whose @at has passed is no slip, and arrives done.
+MAY_HAVE_PASSED = "may_have_passed"
 
 _REQUIRED = dict.fromkeys(name for name in FIELDS if FIELDS[name].required)
 
@@ -18,9 +21,11 @@ class Draft:
     faults: list[BadInput] = field(default_factory=list)
     # Fields whose value was not understood, so that further checks of them would only mislead.
     unreadable: set[str] = field(default_factory=set)
+    may_have_passed: bool = False
     # Known once it is validated: the stored version (0 if none), and the fields that differ.
     version: int = 0
     changes: list[str] = field(default_factory=list)
+    has_passed: bool = False  # likewise: its schedule is new, and is an @at that has passed
 
     def refuse(self, field: str, fault: BadInput) -> None:
         self.faults.append(fault)
@@ -40,6 +45,8 @@ def read_draft(name: str, given: Mapping[str, Any]) -> Draft:
                 _check_name(name, value)
             elif key in FIELDS:
                 draft.definition[key] = FIELDS[key].read(value)
+            elif key == MAY_HAVE_PASSED:
+                draft.may_have_passed = FLAG.read(key, value, default=False)
             else:
                 raise _unknown_field(name, key, value)
         except BadInput as fault:
@@ -54,7 +61,7 @@ def _check_name(name: str, repeated: Any) -> None:
 
 
 def _unknown_field(job_name: str, key: str, value: Any) -> BadInput:
-    if close := suggestion(key, FIELDS):
+    if close := suggestion(key, [*FIELDS, MAY_HAVE_PASSED]):
         remedy = close
     elif isinstance(value, dict):
         remedy = f'a name with dots needs quotes, as in [jobs."{job_name}.{key}"]'

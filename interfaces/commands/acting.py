@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from interfaces.commands import output, records
-from interfaces.commands.command import Args, Commands, add_command
+from interfaces.commands.command import Args, Commands, add_command, count
 from interfaces.commands.connection import connect, poll
 from interfaces.commands.status import NO_DAEMON
 from interfaces.lookup import existing_job, no_such_job, require_known
-from jobs.errors import Faults
+from jobs.errors import BadInput, Faults
 from sql import Unusable
 from sql.store.database import Database
 from sql.store.firings import FiringRecord
@@ -22,10 +22,22 @@ def register(commands: Commands) -> None:
     for name, run, summary in (
         ("pause", pause, "stop jobs from firing on their schedules"),
         ("resume", resume, "let paused jobs fire again, from their next occurrence"),
-        ("remove", remove, "remove jobs; their firings and versions stay"),
     ):
         parser = add_command(commands, name, run, summary, f"scheduler {name} reindex rollup")
         parser.add_argument("words", metavar="NAME", nargs="+")
+
+    parser = add_command(
+        commands,
+        "remove",
+        remove,
+        "remove jobs; their firings and versions stay",
+        "scheduler remove reindex rollup",
+    )
+    parser.add_argument("words", metavar="NAME", nargs="+")
+    parser.add_argument("--if-exists", action="store_true", help="pass over a name that no job has")
+    parser.add_argument(
+        "--if-version", metavar="N", type=count, help="refuse unless the job is at this version"
+    )
 
     parser = add_command(
         commands,
@@ -65,18 +77,29 @@ def resume(args: Args) -> None:
 
 
 def remove(args: Args) -> None:
-    _change(args, JobStore.remove, "Removed")
+    names = sorted(set(args.words))
+    if args.if_version is not None and len(names) > 1:
+        raise BadInput("is the version of one job", "name only one", field="--if-version")
+    with connect(args) as db:
+        if not args.if_exists:
+            _require_all(db.jobs, names)
+        removed = db.jobs.remove(names, if_version=args.if_version, if_exists=args.if_exists)
+    output.say(f"Removed {', '.join(removed)}." if removed else "There was nothing to remove.")
 
 
 def _change(args: Args, change: Callable[[JobStore, list[str]], None], done: str) -> None:
     """All of the named jobs or none. In order of name, so that two writers cannot deadlock."""
     names = sorted(set(args.words))
     with connect(args) as db:
-        if missing := db.jobs.missing(names):
-            faults = [no_such_job(db.jobs, name) for name in missing[:_MISSING_LISTED]]
-            raise Faults(faults, "Nothing changed." if len(names) > 1 else "")
+        _require_all(db.jobs, names)
         change(db.jobs, names)
     output.say(f"{done} {', '.join(names)}.")
+
+
+def _require_all(jobs: JobStore, names: list[str]) -> None:
+    if missing := jobs.missing(names):
+        faults = [no_such_job(jobs, name) for name in missing[:_MISSING_LISTED]]
+        raise Faults(faults, "Nothing changed." if len(names) > 1 else "")
 
 
 def fire(args: Args) -> int:
@@ -106,9 +129,9 @@ def fire(args: Args) -> int:
 def cancel(args: Args) -> None:
     with connect(args) as db:
         require_known(db.jobs, args.name)
-        count = db.firings.cancel(args.name)
-    if count:
-        output.say(f"Asked {output.counted(count, 'firing')} of {args.name} to stop.")
+        asked = db.firings.cancel(args.name)
+    if asked:
+        output.say(f"Asked {output.counted(asked, 'firing')} of {args.name} to stop.")
     else:
         output.say(f"{args.name} is not running.")
 

@@ -22,6 +22,7 @@ from jobs.drafts import Draft, read_draft
 from jobs.errors import QUOTED_VALUE, BadInput
 from jobs.fields import FIELDS, FLAG, Definition, written
 from jobs.payload import Payload
+from jobs.schedule import schedule_note
 from scheduler import Schedule
 from sql.store.database import Database
 
@@ -156,5 +157,8 @@ def _without(payload: Payload, keys: list[str]) -> Payload:
 
 def _preview(definition: Definition) -> None:
     zone = definition["timezone"]
-    for instant in occurrences(Schedule(definition["schedule"], zone), time.time(), PREVIEWED):
+    schedule = Schedule(definition["schedule"], zone)
+    for instant in occurrences(schedule, time.time(), PREVIEWED):
         output.line(when(instant, zone))
+    if note := schedule_note(schedule.form):
+        output.say(note)

@@ -10,7 +10,7 @@ from interfaces.commands import jobs_file, output
 from interfaces.commands.command import Args, Commands, add_command, add_unchecked, environment
 from interfaces.commands.connection import connect
 from interfaces.commands.output import Styled
-from jobs.drafts import Draft
+from jobs.drafts import MAY_HAVE_PASSED, Draft
 from jobs.errors import QUOTED_NAME, BadInput
 from jobs.fields import exported
 from sql.store.jobs import JobStore
@@ -43,6 +43,11 @@ def register(commands: Commands) -> None:
         default=[],
         help="remove the jobs that match and are not in the file; may be repeated",
     )
+    parser.add_argument(
+        "--may-have-passed",
+        action="store_true",
+        help="add a one-time job whose time has passed as done, even if the file does not say so",
+    )
     add_unchecked(parser)
     add_command(
         commands,
@@ -57,6 +62,8 @@ def register(commands: Commands) -> None:
 def apply(args: Args) -> None:
     gc.disable()  # all that it builds lives until the exit
     drafts = jobs_file.load(args.file)
+    for draft in drafts:
+        draft.may_have_passed |= args.may_have_passed
     with connect(args) as db, db.transaction():
         validator = validation.Validator(db.jobs, environment(args), unchecked=args.unchecked)
         validator.validate(drafts, output.job_progress("checking"))
@@ -65,12 +72,15 @@ def apply(args: Args) -> None:
         if not args.dry_run:
             validation.store(db.jobs, drafts, output.job_progress("writing"))
             if plan.removed:
-                db.jobs.remove(plan.removed)
+                db.jobs.remove(plan.removed, if_exists=True)
     if args.json:
         changed = bool(plan.added or plan.modified or plan.removed)
         output.json({"changed": changed, **plan._asdict()})
     else:
         _print(plan)
+    for draft in drafts:
+        if draft.has_passed:
+            output.say(f"The time of job {draft.name!r} has passed: it is done, and will not fire.")
     if args.dry_run:
         output.say("This was a dry run; nothing changed.")
 
@@ -81,6 +91,8 @@ def _refuse_faults(path: str, drafts: list[Draft]) -> None:
     ]
     if faults:
         output.say(*faults)
+        if any(draft.has_passed and not draft.version for draft in drafts):
+            output.say("To add one-time jobs that have passed as done, pass --may-have-passed.")
         raise BadInput(output.counted(len(faults), "fault"), "nothing changed", field=path)
 
 
@@ -111,8 +123,18 @@ def _print(plan: Plan) -> None:
 def export(args: Args) -> None:
     with connect(args) as db:
         jobs = db.jobs.all()
-    output.json({"jobs": {job.name: exported(job.definition) for job in jobs}}, depth=_EXPORT_DEPTH)
-    schedule_fault = cache(validation.schedule_fault)  # many jobs share a schedule
+    judge = cache(validation.judge_schedule)  # many jobs share a schedule
+    entries, warnings = {}, []
     for job in jobs:
-        if fault := schedule_fault(job.definition["schedule"], job.definition["timezone"]):
-            output.say(f"Take job {job.name!r} out before applying this elsewhere: {fault}")
+        entries[job.name] = exported(job.definition)
+        verdict = judge(job.definition["schedule"], job.definition["timezone"])
+        if verdict.one_time:
+            # Even if it is still to come: the file may be applied long after.
+            entries[job.name][MAY_HAVE_PASSED] = True
+        elif verdict.fault:
+            warnings.append(
+                f"Mend job {job.name!r} before applying this elsewhere: {verdict.fault}"
+            )
+    output.json({"jobs": entries}, depth=_EXPORT_DEPTH)
+    for warning in warnings:
+        output.say(warning)

@@ -97,5 +97,5 @@ def _follow(args: Args, db: Database, only: FiringFilter, since: float | None) -
 
     follower = Follower(db.firings, only)
     earlier = db.firings.newest(only, limit=args.limit, since=since)
-    tell([firing for firing in reversed(earlier) if follower.has_passed(firing)])
+    tell(follower.catch_up(earlier[::-1]))
     poll(args, db, lambda db: tell(follower.step(db.firings)), every=_FOLLOW_SECONDS)

@@ -7,6 +7,7 @@ from interfaces.commands import output
 from interfaces.commands.command import Args, Commands, add_command, count
 from interfaces.commands.times import occurrences, parse_instant, when
 from jobs.errors import BadInput
+from jobs.schedule import schedule_note
 from scheduler import Schedule
 
 _USUAL_COUNT = 5
@@ -47,3 +48,5 @@ def list_occurrences(args: Args) -> None:
         for instant in found:
             day = datetime.fromisoformat(instant).strftime("%a ")
             output.line(day, when(instant, args.timezone))
+    if note := schedule_note(schedule.form):
+        output.say(note)

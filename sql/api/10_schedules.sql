@@ -76,18 +76,22 @@ DECLARE
 BEGIN
     IF length(schedule) > longest THEN
         RETURN false;
+    ELSIF starts_with(schedule, '@at ') THEN
+        RETURN schedule COLLATE "C" ~ (
+            '^@at 2[0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])'
+            '[T ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9])?(Z|[-+]0[0-9](:00)?)?$');
     ELSIF starts_with(schedule, '@') THEN
-        RETURN schedule COLLATE "C" ~ '^@(hourly|daily|weekly|monthly|yearly|every [1-9][0-9]?[0-9]?[0-9]?[smhd])$';
+        RETURN schedule COLLATE "C" ~ '^@(hourly|daily|weekly|monthly|yearly|every [1-9][0-9]{0,3}[smhd])$';
     END IF;
     RETURN schedule COLLATE "C" ~ (
-        '^((\*|[0-5]?[0-9]([-,][0-5]?[0-9])?)(/([1-9]|[1-5][0-9]))? ){1,2}'  -- second and minute
-        '(\*|([01]?[0-9]|2[0-3])([-,]([01]?[0-9]|2[0-3]))?)(/([1-9]|1[0-9]))? '  -- hour
-        '(\*|[1-9]|1[0-9]|2[0-8]) \* '  -- day and month
-        '(\*|[0-7]([-,][0-7])?|mon-fri|sun|mon|tue|wed|thu|fri|sat)$');
+        '^((\*|[0-5]?[0-9](-[0-5]?[0-9])?)(/([1-9]|[1-5][0-9]))?(,[0-5]?[0-9])* ){1,2}'  -- second, minute
+        '(\*|([01]?[0-9]|2[0-3])(-([01]?[0-9]|2[0-3]))?)(/([1-9]|1[0-9]))?(,([01]?[0-9]|2[0-3]))* '  -- hour
+        '(\*|[1-9]|1[0-9]|2[0-8]) (\*|[1-9]|1[0-2]) '  -- day, month
+        '(\*|[0-7](-[0-7])?(,[0-7])*|mon-fri|sun|mon|tue|wed|thu|fri|sat)$');
 END $$;
 
 -- One row if the schedule is refused, and otherwise none. The remedy may be ''. An unknown zone is
--- zone_fault()'s to tell, and an @at that has passed is past_fault()'s.
+-- zone_fault()'s to tell, and an @at that has passed is define_job()'s.
 CREATE OR REPLACE FUNCTION scheduler.schedule_fault(schedule text, timezone text)
 RETURNS TABLE (problem text, remedy text) LANGUAGE plpgsql STABLE ROWS 1 AS $$
 DECLARE
@@ -139,13 +143,4 @@ BEGIN
         END IF;
     END IF;
     RETURN NULL;
-END $$;
-
--- One row if the schedule is an @at that has passed, and otherwise none.
-CREATE OR REPLACE FUNCTION scheduler.past_fault(schedule text, timezone text)
-RETURNS TABLE (problem text, remedy text) LANGUAGE plpgsql ROWS 1 AS $$
-BEGIN
-    IF scheduler.only_occurrence(schedule, timezone) <= clock_timestamp() THEN
-        RETURN QUERY VALUES ('that instant is in the past', 'name one to come');
-    END IF;
 END $$;

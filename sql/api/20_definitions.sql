@@ -8,7 +8,7 @@ RETURN coalesce(length(name) BETWEEN 1 AND 200 AND name COLLATE "C" !~ CASE
     WHEN getdatabaseencoding() IN ('UTF8', 'LATIN1') THEN '[\x01-\x1f\x7f-\x9f]'
     ELSE '[\x01-\x1f\x7f]' END, false);
 
-CREATE OR REPLACE FUNCTION scheduler.broken_rules(j scheduler.job)
+CREATE OR REPLACE FUNCTION scheduler.broken_rules(j scheduler.job, read_schedule boolean)
 RETURNS TABLE (field text, problem text, remedy text) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     not_a_name CONSTANT text := 'use 1 to 200 characters, none of them a control character';
@@ -20,7 +20,7 @@ BEGIN
     IF NOT scheduler.is_name(j.name) THEN
         RETURN QUERY VALUES ('name', not_a_name, '');
     END IF;
-    IF scheduler.is_everyday_schedule(j.schedule) IS NOT TRUE THEN
+    IF read_schedule AND scheduler.is_everyday_schedule(j.schedule) IS NOT TRUE THEN
         RETURN QUERY SELECT 'schedule', f.problem, f.remedy
                      FROM scheduler.schedule_fault(j.schedule, j.timezone) f;
     END IF;
@@ -56,6 +56,7 @@ END $$;
 
 -- What put_job would make of each definition in a JSON array, in order: the stored version (0 if
 -- none), the fields that differ, and the broken rules (null if none). What is unchanged breaks none.
+-- A new schedule is not read: the caller does that with the daemon's code, and put_job does it again.
 CREATE OR REPLACE FUNCTION scheduler.job_faults(definitions json)
 RETURNS TABLE (version integer, changes text[], faults json)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
@@ -71,7 +72,8 @@ BEGIN
         changes := scheduler.changed_fields(old, wanted);
         faults := NULL;
         IF changes <> '{}' THEN
-            SELECT json_agg(rule) INTO faults FROM scheduler.broken_rules(wanted) rule;
+            SELECT json_agg(rule) INTO faults
+            FROM scheduler.broken_rules(wanted, read_schedule => NOT changes && '{schedule,timezone}') rule;
         END IF;
         RETURN NEXT;
     END LOOP;
@@ -134,29 +136,40 @@ BEGIN
     RETURN wanted.version;
 END $$;
 
+-- Refuses a write that expected another version. A job that does not exist is at version 0.
+CREATE OR REPLACE FUNCTION scheduler.refuse_version(name text, stored integer, expected integer)
+RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE object_not_in_prerequisite_state USING MESSAGE = CASE
+        WHEN expected = 0 THEN format('a job named %L already exists', name)
+        WHEN stored IS NULL THEN format('no job named %L', name)
+        ELSE format('job %L is at version %s, not %s', name, stored, expected) END;
+END $$;
+
 -- put_job, for a definition that is a row. Only its name and its fields are read.
-CREATE OR REPLACE FUNCTION scheduler.define_job(wanted scheduler.job, if_version integer) RETURNS integer
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION scheduler.define_job(
+    wanted scheduler.job, if_version integer, may_have_passed boolean
+) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
+    only_at timestamptz;
     faults text;
     old scheduler.job;
     new_version integer;
 BEGIN
     wanted := scheduler.respelled(wanted);
     SELECT string_agg(concat_ws('; ', field || ': ' || problem, nullif(remedy, '')), '; ')
-    INTO faults FROM scheduler.broken_rules(wanted);
+    INTO faults FROM scheduler.broken_rules(wanted, read_schedule => true);
     IF faults IS NOT NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = faults;
     END IF;
+    only_at := scheduler.only_occurrence(wanted.schedule, wanted.timezone);
     WHILE new_version IS NULL LOOP
         SELECT * INTO old FROM scheduler.job j WHERE j.name = wanted.name FOR UPDATE;
         IF if_version <> coalesce(old.version, 0) THEN
-            RAISE object_not_in_prerequisite_state USING MESSAGE = CASE
-                WHEN if_version = 0 THEN format('a job named %L already exists', wanted.name)
-                WHEN old.version IS NULL THEN format('no job named %L', wanted.name)
-                ELSE format('job %L is at version %s, not %s', wanted.name, old.version, if_version) END;
+            PERFORM scheduler.refuse_version(wanted.name, old.version, if_version);
         END IF;
-        IF scheduler.only_occurrence(wanted.schedule, wanted.timezone) <= clock_timestamp()
+        -- A job that exists must not lose its occurrence to a slip, whatever the caller allows.
+        IF only_at <= clock_timestamp() AND NOT (may_have_passed AND old.version IS NULL)
            AND scheduler.changed_fields(old, wanted) && '{schedule,timezone}' THEN
             RAISE invalid_parameter_value
             USING MESSAGE = 'schedule: that instant is in the past; name one to come';
@@ -167,6 +180,11 @@ BEGIN
             new_version := scheduler.change_job(old, wanted);
         END IF;
     END LOOP;
+    IF may_have_passed AND old.version IS NULL AND only_at <= clock_timestamp() THEN
+        -- As if it had been claimed, so that no resume or thaw takes it for one that was missed.
+        UPDATE scheduler.job j SET pending = false, last_claimed = greatest(j.last_claimed, only_at)
+        WHERE j.name = wanted.name;
+    END IF;
     RETURN new_version;
 END $$;
 
@@ -175,7 +193,8 @@ END $$;
 CREATE OR REPLACE FUNCTION scheduler.put_job(
     name text, schedule text, action text, payload jsonb DEFAULT '{}', timezone text DEFAULT 'UTC',
     active boolean DEFAULT NULL, timeout interval DEFAULT NULL, overlap boolean DEFAULT false,
-    grace interval DEFAULT '1 hour', description text DEFAULT NULL, if_version integer DEFAULT NULL
+    grace interval DEFAULT '1 hour', description text DEFAULT NULL, if_version integer DEFAULT NULL,
+    may_have_passed boolean DEFAULT false
 ) RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 DECLARE
@@ -191,7 +210,7 @@ BEGIN
     wanted.overlap := overlap IS TRUE;
     wanted.grace := grace;
     wanted.description := description;
-    RETURN scheduler.define_job(wanted, if_version);
+    RETURN scheduler.define_job(wanted, if_version, may_have_passed IS TRUE);
 END $$;
 
 CREATE OR REPLACE FUNCTION scheduler.set_active(job_name text, wanted boolean) RETURNS void
@@ -213,16 +232,29 @@ CREATE OR REPLACE FUNCTION scheduler.resume(name text) RETURNS void
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS 'SELECT scheduler.set_active(name, true)';
 
-CREATE OR REPLACE FUNCTION scheduler.remove_job(name text) RETURNS void
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+-- Returns whether there was such a job.
+CREATE OR REPLACE FUNCTION scheduler.remove_job(
+    name text, if_version integer DEFAULT NULL, if_exists boolean DEFAULT false
+) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 DECLARE
-    old scheduler.job := scheduler.existing_job(name, true);
+    old scheduler.job;
 BEGIN
+    IF if_exists THEN
+        PERFORM FROM scheduler.job j WHERE j.name = remove_job.name FOR UPDATE;
+        IF NOT FOUND THEN
+            RETURN false;
+        END IF;
+    END IF;
+    old := scheduler.existing_job(name, true);
+    IF if_version <> old.version THEN
+        PERFORM scheduler.refuse_version(name, old.version, if_version);
+    END IF;
     PERFORM scheduler.withdraw_requests(old, 'the job was removed');
     DELETE FROM scheduler.job j WHERE j.name = old.name;
     old.version := old.version + 1;
     PERFORM scheduler.keep_version(old, true);
+    RETURN true;
 END $$;
 
 CREATE OR REPLACE FUNCTION scheduler.schedule(name text, schedule text, statement text) RETURNS integer
@@ -242,9 +274,9 @@ BEGIN
     -- What this call has no argument for is kept: a new statement must not move to another database.
     old.schedule := schedule;
     old.payload := old.payload || jsonb_build_object('statement', statement);
-    RETURN scheduler.define_job(old, if_version => NULL);
+    RETURN scheduler.define_job(old, if_version => NULL, may_have_passed => false);
 END $$;
 
 CREATE OR REPLACE FUNCTION scheduler.unschedule(name text) RETURNS boolean
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-AS 'SELECT scheduler.remove_job(name); SELECT true';
+AS 'SELECT scheduler.remove_job(name, if_exists => false)';

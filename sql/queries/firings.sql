@@ -2,31 +2,39 @@
 -- are found by id. docs/architecture.md explains the forms that are there for the planner.
 
 -- name: job_firings
--- The newest first. Time filters only the first "read", or too few matches would have it read all.
+-- The newest, less those that ended before "since". Reading on for more could mean reading all.
 SELECT * FROM (
     SELECT * FROM scheduler.firings
     WHERE job_name BETWEEN %(name)s AND %(name)s
       AND (NOT %(failed)s OR status <> 'succeeded' AND status <> 'running')
-    ORDER BY job_name DESC, id DESC LIMIT %(read)s) f
-WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s)
-LIMIT %(limit)s;
+    ORDER BY job_name DESC, id DESC LIMIT %(limit)s) f
+WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s);
 
 -- name: all_firings
 -- As "job_firings", of every job.
 SELECT * FROM (
     SELECT * FROM scheduler.firings
     WHERE NOT %(failed)s OR status <> 'succeeded' AND status <> 'running'
-    ORDER BY id DESC LIMIT %(read)s) f
-WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s)
-LIMIT %(limit)s;
+    ORDER BY id DESC LIMIT %(limit)s) f
+WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s);
+
+-- name: firings_ended_since
+-- It reads every match. The + 0 keeps the planner from walking all firings by id in search of them.
+SELECT * FROM scheduler.firings
+WHERE (ended_at >= to_timestamp(%(since)s) OR ended_at IS NULL AND now() >= to_timestamp(%(since)s))
+  AND (%(name)s::text IS NULL OR job_name = %(name)s)
+  AND (NOT %(failed)s OR status <> 'succeeded' AND status <> 'running')
+ORDER BY id + 0 DESC LIMIT %(limit)s;
 
 -- name: last_error
 -- The one that ended last: a long firing has a lower id than the skips that it causes.
-SELECT * FROM (
-    SELECT * FROM scheduler.firings
-    WHERE job_name BETWEEN %(name)s AND %(name)s AND status <> 'succeeded' AND status <> 'running'
-    ORDER BY job_name DESC, id DESC LIMIT %(read)s) f
-ORDER BY ended_at DESC, id DESC LIMIT 1;
+SELECT * FROM scheduler.firings
+WHERE job_name BETWEEN %(name)s AND %(name)s AND status <> 'succeeded' AND status <> 'running'
+ORDER BY job_name DESC, ended_at DESC, id DESC LIMIT 1;
+
+-- name: known_outcomes
+SELECT * FROM scheduler.firings
+WHERE id = ANY (%(ids)s::bigint[]) AND status IN ('succeeded', 'failed') ORDER BY ended_at, id;
 
 -- name: running_firings
 -- The planner knows that a finished record has an end, and so reads none of them.

@@ -27,7 +27,8 @@ SELECT version, changes, faults FROM scheduler.job_faults(%(jobs)s);
 SELECT scheduler.put_job(
            name => name, schedule => schedule, timezone => timezone, action => action,
            payload => payload, active => active, timeout => timeout, overlap => overlap,
-           grace => grace, description => description, if_version => version) AS version
+           grace => grace, description => description, if_version => version,
+           may_have_passed => name = ANY (%(may_have_passed)s::text[])) AS version
 FROM json_populate_recordset(NULL::scheduler.job, %(jobs)s);
 
 -- name: missing_names
@@ -41,7 +42,8 @@ SELECT count(scheduler.pause(name)) FROM unnest(%(names)s::text[]) name;
 SELECT count(scheduler.resume(name)) FROM unnest(%(names)s::text[]) name;
 
 -- name: remove_jobs
-SELECT count(scheduler.remove_job(name)) FROM unnest(%(names)s::text[]) name;
+SELECT name FROM unnest(%(names)s::text[]) name
+WHERE scheduler.remove_job(name, if_version => %(if_version)s, if_exists => %(if_exists)s);
 
 -- name: fire_job
 SELECT scheduler.fire(%(name)s) AS id;

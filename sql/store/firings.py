@@ -4,9 +4,6 @@ from typing import Any, NamedTuple
 
 from sql.client import Client, Instant
 
-# No index has the time of a firing's end, so a search by it reads at most so many records.
-_SEARCHED = 100_000
-
 
 class FiringRecord(NamedTuple):
     """A row of the view `firings`."""
@@ -62,16 +59,22 @@ class FiringStore:
     def newest(
         self, only: FiringFilter, *, limit: int | None, since: float | None = None
     ) -> list[FiringRecord]:
-        read = limit
-        if since is not None and limit is not None:
-            read = limit + _SEARCHED
-        query = "all_firings" if only.name is None else "job_firings"
-        return self._client.rows(
-            FiringRecord, query, limit=limit, read=read, since=since, **only._asdict()
-        )
+        """By id. With `since`, those that have ended since then or still run."""
+        params = {"limit": limit, "since": since, **only._asdict()}
+        if since is None or limit is not None:
+            query = "all_firings" if only.name is None else "job_firings"
+            newest = self._client.rows(FiringRecord, query, **params)
+            if since is None or len(newest) == limit:
+                return newest
+        # All are wanted, or else some of the newest had ended by then, and so few others match.
+        return self._client.rows(FiringRecord, "firings_ended_since", **params)
 
     def last_error(self, name: str) -> FiringRecord | None:
-        return self._client.first(FiringRecord, "last_error", name=name, read=_SEARCHED)
+        return self._client.first(FiringRecord, "last_error", name=name)
+
+    def known_outcomes(self, ids: list[int]) -> list[FiringRecord]:
+        """Those of these records that say succeeded or failed."""
+        return self._client.rows(FiringRecord, "known_outcomes", ids=ids)
 
     def running(self, name: str) -> list[FiringRecord]:
         return self._client.rows(FiringRecord, "running_firings", name=name)

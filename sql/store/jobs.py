@@ -88,7 +88,10 @@ class JobStore:
 
     def put(self, drafts: list[Draft]) -> list[int]:
         """Returns their new versions. Each job must still be at its draft's version."""
-        return self._client.values(int, "put_jobs", jobs=_as_job_rows(drafts))
+        allowed = [draft.name for draft in drafts if draft.may_have_passed]
+        return self._client.values(
+            int, "put_jobs", jobs=_as_job_rows(drafts), may_have_passed=allowed
+        )
 
     def pause(self, names: list[str]) -> None:
         self._client.run("pause_jobs", names=names)
@@ -96,5 +99,10 @@ class JobStore:
     def resume(self, names: list[str]) -> None:
         self._client.run("resume_jobs", names=names)
 
-    def remove(self, names: list[str]) -> None:
-        self._client.run("remove_jobs", names=names)
+    def remove(
+        self, names: list[str], *, if_version: int | None = None, if_exists: bool = False
+    ) -> list[str]:
+        """Returns the names of those that were there."""
+        return self._client.values(
+            str, "remove_jobs", names=names, if_version=if_version, if_exists=if_exists
+        )

@@ -263,3 +263,33 @@ def test_a_stored_bad_schedule_fails_once_and_can_be_mended(live, schedule, word
     assert record.status == "failed" and words in record.error
     live.put_sql(schedule, "SELECT 1", "@yearly")
     assert until_state(live, schedule, "active").next_at
+
+
+def test_only_a_new_job_that_allows_it_may_have_passed(db):
+    passed = "@at 2020-01-01"
+    db.put_sql("working", "SELECT 1", "@daily", may_have_passed=True)
+    for name, allowed in (("new", False), ("new", None), ("working", True)):
+        with pytest.raises(psycopg.errors.InvalidParameterValue, match="in the past"):
+            db.put_sql(name, "SELECT 1", passed, may_have_passed=allowed)
+    for _ in range(2):
+        assert db.put_sql("new", "SELECT 1", passed, may_have_passed=True) == 1
+    assert [db.status(name).state for name in ("new", "working")] == ["done", "pending"]
+
+
+def test_removing_on_a_condition(db):
+    def remove(condition):
+        return db.value(f"SELECT scheduler.remove_job('j', {condition})")
+
+    db.put_sql("j", "SELECT 1")
+    db.put_sql("j", "SELECT 2")
+    for stale in ("if_version => 1", "if_version => 1, if_exists => true"):
+        with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="version 2, not 1"):
+            remove(stale)
+    assert remove("if_version => 2") is True
+    assert remove("if_exists => true") is False
+    assert remove("if_version => 2, if_exists => true") is False
+    with pytest.raises(psycopg.errors.UndefinedObject):
+        remove("if_version => 2")
+    assert db.put_sql("j", "SELECT 1") == 4
+    assert remove("if_exists => true") is True
+    assert not db.rows("SELECT * FROM scheduler.jobs")

@@ -68,7 +68,8 @@ def assert_agreement(db, texts, zone):
         "SELECT text, scheduler.schedule_spelling(text) AS stored, problem, remedy"
         " FROM unnest(%s::text[]) AS text LEFT JOIN LATERAL ("
         "   SELECT * FROM scheduler.schedule_fault(text, %s)"
-        "   UNION ALL SELECT * FROM scheduler.past_fault(text, %s) LIMIT 1) AS fault ON true",
+        "   UNION ALL SELECT 'that instant is in the past', 'name one to come'"
+        "   WHERE scheduler.only_occurrence(text, %s) <= now() LIMIT 1) AS fault ON true",
         *(texts, zone, zone),
     )
     assert len(rows) == len(texts)
@@ -90,23 +91,33 @@ def test_the_same_verdicts_in_the_same_words(empty, encoding):
 
 def test_an_everyday_schedule_is_never_one_that_is_refused(db):
     rng = random.Random(7)
-    numbers = [str(number) for number in (0, 1, 5, 7, 8, 19, 23, 24, 28, 29, 31, 59, 60, 61)]
+    numbers = [
+        str(number) for number in (0, 1, 5, 7, 8, 12, 13, 19, 23, 24, 28, 29, 31, 59, 60, 61)
+    ]
 
     def field():
         a, b = rng.choices(numbers, k=2)
         return rng.choice(["*", "*", "*", a, a, f"*/{a}", f"{a}-{b}", f"{a},{b}", f"{a}/{b}"])
 
     texts = {
-        " ".join(field() for _ in range(rng.choice([4, 5, 5, 5, 6, 7]))) for _ in range(80_000)
+        " ".join(field() for _ in range(rng.choice([4, 5, 5, 5, 6, 7]))) for _ in range(100_000)
     }
     texts |= {mutated(rng) for _ in range(5000)}
+    texts |= {
+        f"@at 2090-{month:02}-{day:02}T{time}{offset}"
+        for month in range(14)
+        for day in range(33)
+        for time in ("23:59", "24:00", "00:60", "09:00:59", "09:00:60")
+        for offset in ("", "+09", "+15:00")
+    }
     everyday = db.value(
         "SELECT array_agg(text) FROM unnest(%s::text[]) AS text"
         " WHERE scheduler.is_everyday_schedule(text)",
         sorted(texts),
     )
-    assert len(everyday) > 1000
-    assert set(assert_agreement(db, everyday, "Europe/Berlin")) == {None}
+    assert sum(not text.startswith("@") for text in everyday) > 1000
+    problems = set(assert_agreement(db, everyday, "Europe/Berlin"))
+    assert problems - {"that instant is in the past"} == {None}
 
 
 def test_put_job_says_what_the_command_line_says(db):

@@ -1,6 +1,7 @@
 """apply and export."""
 
 import json
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,7 +11,9 @@ from jobs.errors import BadInput
 from tests.support.command import in_terminal, scheduler, scheduler_json
 from tests.support.database import Database
 from tests.support.servers import wait_for
-from tests.support.staging import put_unchecked
+from tests.support.staging import now, put_unchecked, soon, until_state
+
+PASSED = "@at 2020-01-01T00:00"
 
 
 def toml(name, schedule="@daily", more=""):
@@ -137,13 +140,60 @@ def test_export_then_apply_loses_nothing(db, postgres):
 
 
 def test_export_names_the_jobs_that_another_database_would_refuse(db):
-    for name in ("fine", "over"):
-        db.put_sql(name, "SELECT 1")
+    db.put_sql("fine", "SELECT 1")
     put_unchecked(db, "invalid", "@sometimes")
-    db.rows("UPDATE scheduler.job SET schedule = '@at 2020-01-01T00:00' WHERE name = 'over'")
+    put_unchecked(db, "over", PASSED)
     done = scheduler(db, "export")
     assert list(json.loads(done.stdout)["jobs"]) == ["fine", "invalid", "over"]
-    assert [line.split("'")[1] for line in done.stderr.splitlines()] == ["invalid", "over"]
+    assert [line.split("'")[1] for line in done.stderr.splitlines()] == ["invalid"]
+
+
+def test_one_time_jobs_that_have_passed_arrive_done(db, postgres, start):
+    with closing(Database(postgres)) as source:
+        put_unchecked(source, "over", PASSED)
+        put_unchecked(source, "paused", PASSED)
+        source.rows("SELECT scheduler.pause('paused')")
+        source.put_sql("to come", "SELECT 1")
+        instant, schedule = soon(source, 3)
+        source.put_sql("passed since", "SELECT 1", schedule)
+        exported = scheduler(source, "export").stdout
+    start(db)
+    wait_for(lambda: now(db) > instant)
+    passed = ["over", "passed since", "paused"]
+    told = scheduler(db, "apply", "-", input=exported).stderr
+    assert [line.split("'")[1] for line in told.splitlines()] == passed
+    assert [db.status(name).state for name in passed] == ["done", "done", "paused"]
+    assert scheduler(db, "export").stdout == exported
+    assert apply(db, exported)["changed"] is False
+    for command in (["freeze"], ["pause", *passed], ["resume", *passed], ["thaw"]):
+        scheduler(db, *command)
+    for name in passed:
+        until_state(db, name, "done")
+    assert until_state(db, "to come", "active").next_at.year == 2099
+    assert not db.rows("SELECT * FROM scheduler.firings")
+    scheduler(db, "check")
+
+
+def test_an_at_in_the_past_is_a_slip_unless_a_new_job_allows_it(db):
+    refused = scheduler(db, "apply", "-", input=toml("j", PASSED), code=2).stderr
+    assert "in the past" in refused and "--may-have-passed" in refused
+    assert "in the past" in scheduler(db, "add", "j", PASSED, "own", "--unchecked", code=2).stderr
+    allowed = "may_have_passed = true"
+    scheduler(db, "apply", "-", input=toml("j", "0 0 30 2 *", allowed), code=2)
+    assert not versions(db)
+
+    assert apply(db, toml("j", PASSED), "--may-have-passed")["added"] == ["j"]
+    assert db.status("j").state == "done"
+    apply(db, toml("working"))
+    refused = scheduler(db, "apply", "-", input=toml("working", PASSED, allowed), code=2).stderr
+    assert "in the past" in refused and "--may-have-passed" not in refused
+
+
+def test_a_change_to_an_invalid_job_names_it_and_its_schedule(db):
+    put_unchecked(db, "j", "@sometimes")
+    assert apply(db, toml("j", "@sometimes"))["changed"] is False
+    changed = toml("j", "@sometimes", "overlap = true")
+    assert "job 'j': schedule: " in scheduler(db, "apply", "-", input=changed, code=2).stderr
 
 
 def test_toml_numbers_are_not_rounded(db):

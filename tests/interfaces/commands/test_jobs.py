@@ -224,3 +224,15 @@ def test_edit_changes_only_what_is_named(db):
     scheduler(db, "edit", "j", "--no-overlap", "--timeout", "none", "--grace", "2d")
     row = job(db, "j")
     assert (row.overlap, row.timeout, row.grace) == (False, None, timedelta(days=2))
+
+
+def test_remove_on_a_condition(db):
+    for name in "abc":
+        db.put_sql(name, "SELECT 1")
+    assert "version 1, not 2" in scheduler(db, "remove", "a", "--if-version", 2, code=2).stderr
+    assert "only one" in scheduler(db, "remove", "a", "b", "--if-version", 1, code=2).stderr
+    assert scheduler(db, "remove", "a", "--if-version", 1).stderr == "Removed a.\n"
+    scheduler(db, "remove", "a", "b", code=2)
+    assert scheduler(db, "remove", "a", "b", "--if-exists").stderr == "Removed b.\n"
+    assert "nothing" in scheduler(db, "remove", "a", "--if-exists").stderr
+    assert db.rows("SELECT name FROM scheduler.jobs") == [("c",)]
