@@ -1,30 +1,22 @@
 """nats_publish: a notification, or a signed request that waits for its acknowledgement."""
 
-import json
+from functools import lru_cache, partial
 
 from handlers import BatchHandler, Context, Delivery, Firing, Sender
+from handlers.transport.acknowledgements import read_acknowledgement
 from handlers.transport.bridge import Bridge
-from handlers.transport.message import (
-    Message,
-    Verdict,
-    check_headers,
-    check_subject,
-    headers_for,
-    no_responders,
-)
+from handlers.transport.message import Message, check_headers, check_subject, headers_for
 from handlers.transport.signing import SigningSender
 from jobs.errors import BadInput
-from jobs.payload import Number, Payload, body_text, refuse_unknown, text_at
-from jobs.text import RECORD_BYTES
+from jobs.payload import Payload, body_text, is_slip, refuse_unknown, text_at
 
 ACTION = "nats_publish"
 
-_KEYS = frozenset({"subject", "receiver", "body", "headers"})
+_KEYS = frozenset({"subject", "receiver", "body", "headers", "expect"})
+# One letter from a key of ours, but far more likely meant as they are.
+_ORDINARY_WORDS = frozenset({"received", "expert", "subjects", "boy"})
+_LONGEST_SLIP = max(map(len, _KEYS)) + 1
 _LONGEST_RECEIVER = 200
-# Enough of a reply for its record to be cut, and marked so, after a whole character.
-_KEPT_BYTES = 2 * RECORD_BYTES
-# Lenient, so that no quirk elsewhere in a reply hides its error.
-_read_json = json.JSONDecoder(strict=False, parse_int=Number, parse_float=Number).decode
 
 
 def check_receiver(receiver: str) -> None:
@@ -38,10 +30,15 @@ class NatsPublish(BatchHandler):
     timeout = 5.0
 
     def check(self, payload: Payload) -> None:
-        refuse_unknown(payload, _KEYS)
+        if "body" in payload:
+            refuse_unknown(payload, _KEYS)  # they would go nowhere
+        elif not _KEYS.issuperset(payload):
+            _refuse_near_misses(payload)
         check_subject("subject", text_at(payload, "subject"))
         if "receiver" in payload:
             check_receiver(text_at(payload, "receiver"))
+        elif "expect" in payload:
+            raise BadInput("'expect' needs a 'receiver': a notification gets no reply")
         if "headers" in payload:
             check_headers(payload["headers"])
 
@@ -62,34 +59,26 @@ class NatsPublish(BatchHandler):
         )
         if "receiver" not in payload:
             return Delivery(self._bridge, message)
-        message.receiver, message.read_reply = payload["receiver"], _read_reply
+        message.receiver, message.read_reply = payload["receiver"], read_acknowledgement
+        if "expect" in payload:
+            message.read_reply = partial(read_acknowledgement, expect=payload["expect"])
         return Delivery(self._signing, message)
 
 
-def _read_reply(headers: dict[str, str], body: bytes) -> Verdict:
-    text = body[:_KEPT_BYTES].decode(errors="replace") or None
-    try:
-        reason = _refusal(headers, body)
-    except RecursionError:
-        error = "the reply is nested too deeply to tell whether it is an error"
-        return Verdict("unknown", error, text)
-    return Verdict("failed" if reason else "succeeded", reason, text)
+def _refuse_near_misses(payload: Payload) -> None:
+    """Other keys are the application's own, and travel with the payload."""
+    for key in payload:
+        if key not in _KEYS and len(key) <= _LONGEST_SLIP and (meant := _meant_by(key)):
+            remedy = f"did you mean {meant!r}? To send it as it is, put the message in 'body'"
+            raise BadInput(f"unknown key {key!r}", remedy)
 
 
-def _refusal(headers: dict[str, str], body: bytes) -> str | None:
-    if no_responders(headers, body):
-        return "no responders: nobody is subscribed to the subject"
-    for name in ("nats-service-error", "x-error"):
-        if name in headers:
-            reason = headers[name] or "the receiver gave no reason"
-            code = headers.get("nats-service-error-code")
-            return f"{reason} ({code})" if code else reason
-    try:
-        reply = _read_json(body.decode("utf-8-sig", "replace")) if body else None
-    except ValueError:
+@lru_cache(maxsize=1024)
+def _meant_by(key: str) -> str | None:
+    word = key.lower()
+    if word in _ORDINARY_WORDS:
         return None
-    error = reply.get("error") if isinstance(reply, dict) else None
-    return body_text(error) if error else None
+    return next((ours for ours in _KEYS if is_slip(word, ours)), None)
 
 
 HANDLER = NatsPublish

@@ -1,18 +1,12 @@
 """send_mq_message: one message to the built-in queue or to JetStream, done when it is accepted."""
 
-import json
+from functools import partial
 
 from handlers import BatchHandler, Context, Delivery, Firing, Sender
 from handlers.transport.bridge import Bridge
-from handlers.transport.message import (
-    Message,
-    Verdict,
-    check_header_value,
-    check_subject,
-    headers_for,
-    no_responders,
-)
+from handlers.transport.message import Message, check_header_value, check_subject, headers_for
 from handlers.transport.queue_writer import QueueWriter
+from handlers.transport.receipts import read_receipt
 from jobs.errors import BadInput
 from jobs.payload import Payload, body_text, refuse_unknown, text_at
 from sql.store.messages import QueueMessage
@@ -54,28 +48,14 @@ class SendMqMessage(BatchHandler):
         if not wanted.queue.startswith(_JETSTREAM):
             return Delivery(self._built_in, wanted)
         typed = {"Message-Type": wanted.message_type}
+        subject = wanted.queue.removeprefix(_JETSTREAM)
         message = Message(
-            wanted.queue.removeprefix(_JETSTREAM),
+            subject,
             headers_for(firing, self._context.installation.id, typed),
             wanted.body.encode(),
-            _read_receipt,
+            partial(read_receipt, subject),
         )
         return Delivery(self._bridge, message)
-
-
-def _read_receipt(headers: dict[str, str], body: bytes) -> Verdict:
-    if no_responders(headers, body):
-        return Verdict("failed", "no such queue: no JetStream stream holds the subject")
-    try:
-        receipt = json.loads(body.decode())
-        if "error" in receipt:
-            return Verdict("failed", f"JetStream: {receipt['error']['description']}")
-        detail = f"stream {receipt['stream']}, message {receipt['seq']}"
-        if receipt.get("duplicate"):
-            detail += " (it had this message already)"
-        return Verdict("succeeded", None, detail)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return Verdict("unknown", "the answer was not JetStream's", body.decode(errors="replace"))
 
 
 HANDLER = SendMqMessage

@@ -76,6 +76,21 @@ def refuse_unknown(payload: Payload, known: frozenset[str]) -> None:
         raise BadInput(f"unknown key {key[:QUOTED_NAME]!r}", remedy)
 
 
+def is_slip(typed: str, word: str) -> bool:
+    """Whether it is `word`, but for one letter added, dropped, changed or swapped with the next.
+
+    A changed first letter makes another word ("readers", "headers") more often than a mistake.
+    """
+    same = 0
+    while same < min(len(typed), len(word)) and typed[same] == word[same]:
+        same += 1
+    typed, word = typed[same:], word[same:]
+    added, dropped = typed[1:] == word, typed == word[1:]
+    changed = same > 0 and typed[1:] == word[1:]
+    swapped = typed == word[1:2] + word[:1] + word[2:]
+    return added or dropped or changed or swapped
+
+
 def text_at(payload: Payload, key: str) -> str:
     """The value of a required key: text, and not empty."""
     if key not in payload:

@@ -7,19 +7,19 @@ turn comes, or it fails. So a message recorded `failed` never arrives later.
 import asyncio
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
 from handlers import Context
 from handlers.framework.context import LinkState
 from handlers.framework.firing import ClaimedFiring
-from handlers.framework.log import Outage
+from handlers.framework.log import Outage, log
 from handlers.framework.threads import spawn
 from handlers.transport import nats_settings
 from handlers.transport.backlog import Backlog
+from handlers.transport.cluster import Cluster
 from handlers.transport.link import PING_TIMEOUT, Link, Unsent
 from handlers.transport.message import Message
-
-_RETRY = 0.25
+from handlers.transport.replies import Replies
 
 
 class _Batch(NamedTuple):
@@ -32,15 +32,18 @@ class Bridge:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._servers = nats_settings.servers(context.settings.env)
+        seeds = nats_settings.servers(context.settings.env)
         self._backlog = Backlog(context)
         self._batches: deque[_Batch] = deque()
         self._outage = Outage("NATS")
-        # None while connected, and during the first attempts.
-        self._why_down = None if self._servers else "NATS is not configured; set NATS_URL"
-        if self._servers:
+        self._link: Link | None = None  # the one that messages go out on
+        # None until every server has been tried and has failed. Messages wait for that.
+        self._why_down = None if seeds else "NATS is not configured; set NATS_URL"
+        if seeds:
             self._loop = asyncio.new_event_loop()
             self._work = asyncio.Event()
+            self._replies = Replies(self._loop)
+            self._cluster = Cluster(seeds, self._new_link)
             spawn("nats", self._loop.run_until_complete, self._stay_connected())
 
     def accepting(self) -> bool:
@@ -71,9 +74,12 @@ class Bridge:
             self._backlog.remove(batch.size)
 
     def _went_down(self, cause: str) -> None:
+        if self._link:  # a lame duck with no successor serves to its end
+            return
         self._why_down = f"NATS is unavailable: {cause}"
         self._context.tell_loop(LinkState("NATS", cause))
         self._outage.began(cause)
+        self._replies.abandon(cause, self._replies.addresses())
         self._fail_unsent()
 
     def _came_up(self) -> None:
@@ -81,41 +87,45 @@ class Bridge:
         self._context.tell_loop(LinkState("NATS", None))
         self._outage.ended()
 
+    def _new_link(self, server: nats_settings.Server) -> Link:
+        return Link(server, f"scheduler {self._context.daemon}", self._replies, self._work.set)
+
     async def _stay_connected(self) -> None:
-        closing: set[asyncio.Task[None]] = set()
-        starting = True
+        link = await self._cluster.connect(None, self._went_down)
         while True:
-            for server in self._servers:
-                link = Link(f"scheduler {self._context.daemon}", on_lost=self._work.set)
-                try:
-                    await self._connect(link, server)
-                    starting = False
-                    await self._serve(link)
-                except Exception as error:
-                    cause = f"{server['servers']}: {link.cause(error)}"
-                # At start-up, the other servers get their turn before anything fails.
-                if not starting or server is self._servers[-1]:
-                    starting = False
-                    self._went_down(cause)
+            self._link = link
+            self._came_up()
+            successor = asyncio.create_task(self._find_successor(link))
+            successor.add_done_callback(lambda _: self._work.set())
+            try:
+                await self._serve(link, successor)
+            except Exception as error:
+                self._link = None
+                cause = link.cause(error)
+                log.warning("lost the connection to NATS: %s", cause)
                 link.abandon(cause)
-                # Not awaited: closing hangs for as long as a frozen server takes no data.
-                closing.add(task := asyncio.create_task(link.close()))
-                task.add_done_callback(closing.discard)
-            await asyncio.sleep(_RETRY)
+                self._cluster.in_background(link.close())
+            else:
+                log.info("leaving NATS at %s, which is in lame-duck mode", link.server.url)
+                self._cluster.in_background(link.retire())
+            link = await successor
+            log.info("connected to NATS at %s", link.server.url)
 
-    async def _connect(self, link: Link, server: dict[str, Any]) -> None:
-        await asyncio.wait_for(link.connect(server), PING_TIMEOUT)
-        self._came_up()
+    async def _find_successor(self, link: Link) -> Link:
+        await link.to_be_replaced.wait()
+        return await self._cluster.connect(link, self._went_down)
 
-    async def _serve(self, link: Link) -> NoReturn:
-        """Send batch after batch. It ends only by raising, when the connection is no good."""
-        while True:
-            while self._batches:
+    async def _serve(self, link: Link, successor: asyncio.Task[Link]) -> None:
+        """Send batch after batch until there is a successor. Raises if the link is no good."""
+        while not successor.done():
+            if self._batches:
                 await self._send_next(link)
+                continue
             self._work.clear()
-            idle = self._loop.call_later(PING_TIMEOUT, self._work.set)
-            await self._work.wait()
-            idle.cancel()
+            if not link.is_lost():
+                idle = self._loop.call_later(PING_TIMEOUT, self._work.set)
+                await self._work.wait()
+                idle.cancel()
             if link.is_lost() or not self._batches:
                 await link.round_trip()
 

@@ -5,20 +5,25 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from time import monotonic
 
-from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
 from handlers.framework.firing import ClaimedFiring
-from handlers.transport.message import Message, ReadReply
+from handlers.transport.message import Message, Question, Verdict
+from handlers.transport.nats_client import InformedClient, greeted_addresses
+from handlers.transport.nats_settings import Server
+from handlers.transport.replies import Replies
 from jobs.text import exception_text
 
 Unsent = deque[tuple[ClaimedFiring, Message]]
 
-# A server that takes this long to answer a PING is taken for lost.
+# A server that owes the answer to a PING, and is silent for this long, is taken for lost.
 PING_TIMEOUT = 5.0
+_NO_TIME_LIMIT = 10**9  # for nats-py, which must have one
+_GREETING_TIMEOUT = 1.0
+_RETIRE_CHECK = 0.25
 # How the wait for the client to write out what it holds backs off.
 _PAUSE_STEP, _LONGEST_PAUSE = 0.001, 0.05
 _DENIED = re.compile(
@@ -27,44 +32,59 @@ _DENIED = re.compile(
 _ESCAPE = re.compile(r"\\u(?P<code>000[0-9a-f]{5}|[0-9a-f]{4})|\\(?P<itself>.)")
 
 
-@dataclass(slots=True)
-class _Awaited:
-    firing: ClaimedFiring
-    read_reply: ReadReply
-
-
 class Link:
     """It belongs to the bridge's thread."""
 
-    def __init__(self, name: str, on_lost: Callable[[], None]) -> None:
-        self._name, self._on_lost = name, on_lost
-        self._loop = asyncio.get_running_loop()
-        self._client = Client()
-        self._inbox = self._client.new_inbox() + "."
-        self._unconfirmed: dict[ClaimedFiring, Message] = {}
-        self._awaited: dict[str, _Awaited] = {}  # by reply address
-        self._denials: Counter[str] = Counter()  # by subject, in lower case
+    def __init__(
+        self, server: Server, name: str, replies: Replies, on_lost: Callable[[], None]
+    ) -> None:
+        self.server, self._name, self._replies, self._on_lost = server, name, replies, on_lost
+        self.to_be_replaced = asyncio.Event()  # it is abandoned, or its server is a lame duck
+        self._client = InformedClient(on_lame_duck=self.to_be_replaced.set)
+        self._inbox: Subscription | None = None
         self._inbox_denied = False
+        self._unconfirmed: dict[ClaimedFiring, Message] = {}
+        # By subject, in lower case.
+        self._denials: Counter[str] = Counter()
+        self._asked: set[str] = set()
         self._last_error: Exception | None = None
-        self._lost: asyncio.Future[None] = self._loop.create_future()
+        self._made_at = self._heard_at = monotonic()
+        self._lost: asyncio.Future[None] = asyncio.Future()
 
-    async def connect(self, server: dict[str, Any]) -> None:
+    async def connect(self) -> None:
         await self._client.connect(
-            **server,
+            self.server.url,
+            **self.server.options,
             name=self._name,
             error_cb=self._on_error,
             closed_cb=self._on_closed,
+            skip_subject_validation=True,  # check_subject is stricter
             # Together, these keep the client from holding messages for a later connection.
             allow_reconnect=False,
             max_reconnect_attempts=1,
             reconnect_time_wait=0,
             pending_size=0,
         )
-        await self._client.subscribe(self._inbox + "*", cb=self._on_reply)
-        await self.round_trip()
+        await self._subscribe()
+        info = self._client.info
+        if "cluster" in info and "connect_urls" not in info and self._is_encrypted():
+            with suppress(OSError, ValueError):  # this link is good without them
+                addresses = greeted_addresses(self.server.url)
+                info.setdefault(
+                    "connect_urls", await asyncio.wait_for(addresses, _GREETING_TIMEOUT)
+                )
+
+    def peers(self) -> list[Server]:
+        addresses = self._client.info.get("connect_urls") or []
+        return self.server.peers(addresses, encrypted=self._is_encrypted())
+
+    def age(self) -> float:
+        return monotonic() - self._made_at
 
     async def send(self, unsent: Unsent) -> None:
         """Takes each message out of `unsent` as it is written."""
+        if self._inbox_denied and any(message.read_reply for _, message in unsent):
+            await self._subscribe()  # no server tells that a denial has been lifted
         spellings: dict[str, str] = {}
         while unsent:
             firing, message = unsent[0]
@@ -80,16 +100,19 @@ class Link:
                 self._unconfirmed[firing] = message
                 address = ""
                 if message.read_reply:
-                    address = self._address(firing)
-                    self._awaited[address] = _Awaited(firing, message.read_reply)
+                    address = self._replies.expect(firing, message.read_reply)
                 await self._client.publish(message.subject, message.body, address, message.headers)
         await self._confirm()
 
     async def round_trip(self) -> None:
         ping = asyncio.create_task(self._ping())
-        await asyncio.wait(
-            (ping, self._lost), timeout=PING_TIMEOUT, return_when=asyncio.FIRST_COMPLETED
-        )
+        # The answer comes behind all the replies that the server has for us, however large.
+        self._heard_at = monotonic()
+        while not ping.done() and not self.is_lost():
+            left = self._heard_at + PING_TIMEOUT - monotonic()
+            if left <= 0:
+                break
+            await asyncio.wait((ping, self._lost), timeout=left, return_when="FIRST_COMPLETED")
         if not ping.done():
             ping.cancel()
             raise ConnectionError("connection closed") if self.is_lost() else TimeoutError
@@ -100,18 +123,46 @@ class Link:
 
     def cause(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
-            return f"no answer in {PING_TIMEOUT:g} s"
-        return exception_text(self._last_error or self._client.last_error or error)
+            return f"{self.server.url}: no answer in {PING_TIMEOUT:g} s"
+        error = self._last_error or self._client.last_error or error
+        return f"{self.server.url}: {exception_text(error)}"
 
     def abandon(self, cause: str) -> None:
         """Written bytes cannot be recalled, so what was sent and not confirmed is unknown."""
-        for firing in [*self._unconfirmed, *(each.firing for each in self._awaited.values())]:
-            firing.end("unknown", f"the connection was lost after sending: {cause}")
-        self._awaited.clear()
+        self._replies.connection_lost(cause)
+        for firing, message in self._unconfirmed.items():
+            if not message.read_reply:
+                firing.end("unknown", f"the connection was lost after sending: {cause}")
+        self._unconfirmed = {}
+        self.to_be_replaced.set()
+
+    async def retire(self) -> None:
+        """Close it once its requests are over. Their replies reach its successor too."""
+        awaited = self._replies.addresses()
+        while awaited and not self.is_lost():
+            await asyncio.sleep(_RETIRE_CHECK)
+            awaited &= self._replies.addresses()
+        await self.close()
 
     async def close(self) -> None:
         with suppress(Exception):
             await self._client.close()
+
+    def _is_encrypted(self) -> bool:
+        return self.server.asks_for_tls() or bool(self._client.info.get("tls_required"))
+
+    async def _subscribe(self) -> None:
+        if self._inbox:
+            await self._inbox.unsubscribe()
+        self._inbox_denied = False
+        # No limits, at which the client would drop replies. Each is dealt with before more is read.
+        self._inbox = await self._client.subscribe(
+            self._replies.inbox + "*",
+            cb=self._on_reply,
+            pending_msgs_limit=0,
+            pending_bytes_limit=0,
+        )
+        await self.round_trip()
 
     def _begin(self, firing: ClaimedFiring, message: Message) -> bool:
         size, limit = message.size, self._client.max_payload
@@ -121,21 +172,8 @@ class Link:
             firing.end(
                 "failed", "never sent: this NATS user may not subscribe to _INBOX.> for replies"
             )
-        firing.on_cancel = self._give_up
+        firing.on_cancel = self._replies.give_up
         return firing.begin()
-
-    def _address(self, firing: ClaimedFiring) -> str:
-        return f"{self._inbox}{firing.id}"
-
-    def _give_up(self, firing: ClaimedFiring) -> None:
-        """The main thread calls this, so it leaves the link's state to the bridge's."""
-        firing.end(
-            "unknown", f"sent, and no answer came before it was cancelled by {firing.cancelled}"
-        )
-        self._loop.call_soon_threadsafe(self._stop_awaiting, firing)
-
-    def _stop_awaiting(self, firing: ClaimedFiring) -> None:
-        self._awaited.pop(self._address(firing), None)
 
     async def _confirm(self) -> None:
         """Once the server answers a PING, it has taken or denied all that was sent before it."""
@@ -150,14 +188,14 @@ class Link:
     def _end_denied(self) -> None:
         denials, self._denials = self._denials, Counter()
         sent = Counter(message.subject.lower() for message in self._unconfirmed.values())
-        stray = denials.keys() - sent.keys()
+        stray = denials.keys() - sent.keys() - self._asked
         for firing, message in self._unconfirmed.items():
             subject = message.subject.lower()
             if denials[subject]:
                 # Fewer denials than messages: the permissions changed midway.
                 status = "failed" if denials[subject] == sent[subject] else "unknown"
-                firing.end(status, f'Permissions Violation for Publish to "{message.subject}"')
-                self._stop_awaiting(firing)
+                error = f'Permissions Violation for Publish to "{message.subject}"'
+                self._replies.end(firing, Verdict(status, error))
             elif stray and not message.read_reply:
                 firing.end(
                     "unknown", f"the server denied {min(stray)!r}, which may be this message"
@@ -169,13 +207,21 @@ class Link:
         while self._client.pending_data_size:
             await asyncio.sleep(pause)
             pause = min(pause + _PAUSE_STEP, _LONGEST_PAUSE)
-        await self._client.rtt()
+        await self._client.rtt(_NO_TIME_LIMIT)
 
     async def _on_reply(self, reply: Msg) -> None:
-        if awaited := self._awaited.pop(reply.subject, None):
-            headers = {name.lower(): value for name, value in (reply.headers or {}).items()}
-            verdict = awaited.read_reply(headers, reply.data)
-            awaited.firing.end(verdict.status, verdict.error, verdict.detail)
+        headers = {}
+        if reply.headers:
+            headers = {name.lower(): value for name, value in reply.headers.items()}
+        asking = self._replies.hear(reply.subject, headers, reply.data)
+        self._heard_at = monotonic()
+        if asking:
+            await self._ask(asking.question, asking.address)
+
+    async def _ask(self, question: Question, address: str) -> None:
+        if self._client.is_connected and len(question.body) <= self._client.max_payload:
+            self._asked.add(question.subject.lower())
+            await self._client.publish(question.subject, question.body, address)
 
     async def _on_error(self, error: Exception) -> None:
         denied = _DENIED.search(str(error))

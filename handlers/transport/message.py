@@ -8,9 +8,12 @@ from functools import lru_cache
 
 from handlers import Firing
 from jobs.errors import BadInput
+from jobs.text import RECORD_BYTES
 
 # The server closes the connection at a protocol line of 4,096 bytes.
 MAX_SUBJECT = 2048
+# Enough of a reply for its record to be cut, and marked so, after a whole character.
+_KEPT_BYTES = RECORD_BYTES + len("\U0010ffff".encode())
 _AROUND_ALL_HEADERS = len("NATS/1.0\r\n\r\n")
 _AROUND_EACH_HEADER = len(": \r\n")
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -31,10 +34,22 @@ class Verdict:
     status: str
     error: str | None = None
     detail: str | None = None
+    # Above zero, it stands only if no better reply comes within so many seconds.
+    listen_for: float = 0.0
+    question: "Question | None" = None  # to ask meanwhile
 
 
 # Given a reply's headers, their names in lower case, and its body.
 ReadReply = Callable[[dict[str, str], bytes], Verdict]
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """A request to the server that changes nothing, and whose answer explains a verdict."""
+
+    subject: str
+    body: bytes
+    read_answer: ReadReply
 
 
 @dataclass(slots=True)
@@ -89,6 +104,11 @@ def check_headers(headers: object) -> None:
 def no_responders(headers: dict[str, str], body: bytes) -> bool:
     """Whether a reply is the server's own word that nobody is subscribed."""
     return headers.get("status") == "503" and not body
+
+
+def reply_text(body: bytes) -> str | None:
+    """As much of a reply as its record needs."""
+    return body[:_KEPT_BYTES].decode(errors="replace") or None
 
 
 def headers_for(firing: Firing, installation: str, more: Mapping[str, str]) -> dict[str, str]:

@@ -1,8 +1,10 @@
 """The NATS_* settings, as arguments for nats-py's connect()."""
 
 import importlib.util
+import re
 import ssl
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -10,16 +12,41 @@ from urllib.parse import unquote, urlsplit
 from jobs.errors import BadInput
 
 _DEFAULT_PORT = 4222
+_ADDRESS = re.compile(r"([\w.-]+|\[[\w:.%]+\]):\d+")
 
 
-def servers(env: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The arguments for each server of NATS_URL. No error quotes a URL: it may hold a password."""
+@dataclass(frozen=True, slots=True)
+class Server:
+    scheme: str
+    address: str  # HOST:PORT
+    options: dict[str, Any] = field(repr=False)  # the login, and what TLS checks
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.address}"
+
+    def asks_for_tls(self) -> bool:
+        return self.scheme == "tls" or "tls" in self.options
+
+    def peers(self, addresses: list[str], *, encrypted: bool) -> list["Server"]:
+        """The servers that this one names.
+
+        Anyone on the way can forge a greeting. So a peer gets the login only over TLS, if this
+        server did, and only with a certificate for the host that NATS_URL has.
+        """
+        options = {"tls_hostname": urlsplit(self.url).hostname, **self.options}
+        scheme = "tls" if encrypted else "nats"
+        return [Server(scheme, each, options) for each in addresses if _ADDRESS.fullmatch(each)]
+
+
+def servers(env: Mapping[str, str]) -> list[Server]:
+    """Those of NATS_URL. No error quotes a URL: it may hold a password."""
     urls = [url.strip() for url in env.get("NATS_URL", "").split(",") if url.strip()]
     shared = _login(env) | _tls(env) if urls else {}
-    return [shared | _server(url) for url in urls]
+    return [_server(url, shared) for url in urls]
 
 
-def _server(url: str) -> dict[str, Any]:
+def _server(url: str, shared: dict[str, Any]) -> Server:
     try:
         parts = urlsplit(url if "://" in url else f"nats://{url}")
         port = parts.port or _DEFAULT_PORT
@@ -34,7 +61,7 @@ def _server(url: str) -> dict[str, Any]:
         )
     host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
     login = _user(unquote(parts.username or ""), unquote(parts.password or ""))
-    return {"servers": f"{parts.scheme}://{host}:{port}", **login}
+    return Server(parts.scheme, f"{host}:{port}", shared | login)
 
 
 def _user(user: str, password: str) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from sql.session import Session
 from sql.store.messages import receiver_keys
 
 LIFETIME = 60
+# JWT libraries refuse a token from their future, so allow for a receiver's clock that is behind.
+_BACKDATED_BY = 30
 
 
 def _encode(data: bytes) -> bytes:
@@ -59,7 +61,8 @@ class _Signer:
         now = int(time.time())
         claims = (
             f'{{{self._parties},"jti":{quoted(message.headers["Nats-Msg-Id"])},'
-            f'"iat":{now},"exp":{now + LIFETIME},"nats_subject":{quoted(message.subject)},'
+            f'"iat":{now - _BACKDATED_BY},"exp":{now + LIFETIME},'
+            f'"nats_subject":{quoted(message.subject)},'
             f'"body_sha256":"{hashlib.sha256(message.body).hexdigest()}"}}'
         )
         signed = b"%s.%s" % (_HEADER, _encode(claims.encode()))

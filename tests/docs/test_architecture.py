@@ -9,7 +9,7 @@ from tests.support.manual import page
 from tests.support.servers import ROOT
 
 FLOORS = ["jobs", "sql", "handlers", "scheduler", "interfaces"]  # lowest first
-NATS_CODE = {"bridge.py", "link.py"}
+NATS_CODE = {"bridge.py", "cluster.py", "link.py", "nats_client.py"}
 
 
 def files(floor):

@@ -1,7 +1,11 @@
 """NATS down, restarted, frozen, denying a subject, or given a message that it cannot take."""
 
+import re
 import signal
+import time
 from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -152,15 +156,19 @@ def test_it_moves_to_the_next_server_of_its_list(db, start, nats):
         put_forms(db)
         assert outcomes(db, ["note"]) == {"note": "succeeded"}
         nats.stop()
-        wait_for(lambda: "NATS is available again" in daemon.log)
+        wait_for(lambda: "lost the connection to NATS" in daemon.log)
         record = db.outcome(db.fire("note"))
         assert record.status == "succeeded"
         assert list(wait_for(lambda: firing_ids(heard))) == [record.id]
 
 
-def restricted(permissions):
+def users_with(permissions):
     users = f"{{user: a, password: a}}, {{user: d, password: d, permissions: {permissions}}}"
-    return Nats(f"authorization {{ users: [{users}] }}")
+    return f"authorization {{ users: [{users}] }}"
+
+
+def restricted(permissions):
+    return Nats(users_with(permissions))
 
 
 def test_a_denied_subject_fails_its_own_messages_and_no_other(db, start):
@@ -200,6 +208,105 @@ def test_without_an_inbox_requests_fail_unsent_and_notifications_go_on(db, start
         put_forms(db)
         assert outcomes(db) == {"note": "succeeded", "ask": "failed", "stream": "failed"}
         assert_true_messages(db, client, heard)
+
+
+def test_requests_go_out_again_once_a_reload_allows_the_inbox(db, start):
+    deaf, hearing = '{subscribe: {deny: "_INBOX.>"}}', '{subscribe: {deny: "other"}}'
+    with restricted(deaf) as nats, NatsClient(nats, "a", "a") as client:
+        client.make_stream("s", "s.x")
+        heard = client.respond("t.>", b"ok")
+        daemon = start(db, NATS_URL=nats.url, NATS_USER="d", NATS_PASSWORD="d")
+        put_forms(db)
+        for permissions, status in [(deaf, "failed"), (hearing, "succeeded")] * 2:
+            nats.reload(users_with(permissions))
+            assert outcomes(db, ["note"]) == {"note": "succeeded"}
+            assert outcomes(db) == {"note": "succeeded", "ask": status, "stream": status}
+        assert_true_messages(db, client, heard)
+        assert "lost the connection" not in daemon.log
+
+
+def test_a_missing_stream_harms_no_other_message_where_jetstream_may_not_be_asked(db, start):
+    with restricted('{publish: {deny: "$JS.API.>"}}') as nats:
+        start(db, NATS_URL=nats.url, NATS_USER="d", NATS_PASSWORD="d")
+        put_forms(db)
+        record = db.outcome(db.fire("stream"))
+        assert record.status == "failed" and "either none holds the subject" in record.error
+        assert outcomes(db, ["note"]) == {"note": "succeeded"}
+
+
+def test_a_message_over_its_accounts_limit_harms_no_other(db, start):
+    account = "A { users: [{user: d, password: d}], limits: {max_payload: 2000} }"
+    with Nats(f"accounts {{ {account} }}") as nats, NatsClient(nats, "d", "d") as client:
+        heard = client.subscribe("t.x")
+        start(db, NATS_URL=nats.url, NATS_USER="d", NATS_PASSWORD="d")
+        sizes = {"a": 10, "b": 3000, "c": 1500}
+        for name, size in sizes.items():
+            db.put(name, "nats_publish", {"subject": "t.x", "body": "x" * size})
+        records = fire_together(db, sizes)
+        client.flush()
+    assert [record.status for record in records.values()] == ["succeeded", "failed", "succeeded"]
+    assert "max_payload is 2000" in records["b"].error and len(heard) == 2
+
+
+@pytest.mark.parametrize(
+    ("count", "reply"),
+    [
+        (300, b'{"error": "%s"}' % (b"x" * 1_000_000)),
+        (40, b'{"error": "%s"}' % (b"x" * 8_000_000)),
+    ],
+    ids=["many", "huge"],
+)
+def test_large_replies_are_all_read_and_none_is_kept(db, start, count, reply):
+    # The server holds them all, so that the test does not depend on how fast the daemon reads.
+    config = 'max_payload: 8MB, max_pending: 1GB, write_deadline: "99s"'
+    with Nats(config) as nats, ExitStack() as stack:
+        daemon = start(db, NATS_URL=nats.url)
+        names = [f"ask{n}" for n in range(count)]
+        for n in range(4):
+            stack.enter_context(NatsClient(nats)).respond(f"t.{n}", reply)
+        with db.conn.transaction():
+            for n, name in enumerate(names):
+                db.put(name, "nats_publish", {"subject": f"t.{n % 4}", "receiver": "r"}, timeout=99)
+        records = fire_together(db, names).values()
+        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+    assert {(record.status, record.error[:3]) for record in records} == {("failed", "xxx")}
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 200_000
+
+
+def test_a_reply_arrives_on_the_next_connection_and_is_not_awaited_for_ever(db, start, nats):
+    with NatsClient(nats) as client, Proxy(nats.port) as proxy:
+        heard = client.subscribe("t.ask")
+        daemon = start(db, NATS_URL=proxy.url(nats.url))
+        put_forms(db, timeout=600, overlap=True)
+        answered = db.fire("ask")
+        wait_for(lambda: heard)
+        unanswered = db.fire("ask")
+        wait_for(lambda: heard[1:])
+        proxy.cut()
+        wait_for(lambda: "connected to NATS" in daemon.log)
+        client.publish(heard[0].reply, b"ok")
+        assert db.outcome(answered).status == "succeeded"
+        record = db.outcome(unanswered)
+        assert record.status == "unknown" and "connection was lost" in record.error
+
+
+def test_a_server_that_is_still_delivering_replies_is_not_taken_for_hung(db, start, nats):
+    with NatsClient(nats) as client, Proxy(nats.port) as proxy:
+        heard = client.subscribe("t.ask")
+        daemon = start(db, NATS_URL=proxy.url(nats.url))
+        put_forms(db, timeout=600)
+        asking = db.fire("ask")
+        wait_for(lambda: heard)
+        assert outcomes(db, ["note"]) == {"note": "succeeded"}
+        held = proxy.trap(b"t.note")  # and behind it the PING, while replies keep coming
+        note = db.fire("note")
+        assert held.caught.wait(30)
+        for _ in range(14):
+            client.publish(heard[0].reply, b"ok")
+            time.sleep(0.5)
+        held.release()
+        assert db.outcome(note).status == db.outcome(asking).status == "succeeded"
+        assert "lost the connection" not in daemon.log
 
 
 def test_bad_and_oversized_messages_harm_no_other(db, start):

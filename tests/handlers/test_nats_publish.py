@@ -3,6 +3,7 @@
 import hashlib
 import json
 import signal
+import time
 from base64 import urlsafe_b64encode
 from datetime import datetime
 
@@ -130,11 +131,21 @@ def test_a_request_is_signed_so_that_the_receiver_can_name_its_caller(live, clie
         "sub": "scheduler",
         "aud": 'ré"porting',
         "jti": message.headers["Nats-Msg-Id"],
-        "iat": pytest.approx(record.started_at.timestamp(), abs=30),
-        "exp": token["iat"] + 60,
+        "iat": pytest.approx(record.started_at.timestamp() - 30, abs=15),
+        "exp": token["iat"] + 90,
         "nats_subject": "s",
         "body_sha256": hashlib.sha256(b'{"definition":7}').hexdigest(),
     }
+
+
+@pytest.mark.parametrize("ahead", [25, -45], ids=["receiver behind", "receiver ahead"])
+def test_a_token_is_good_on_a_clock_that_differs_somewhat(db, start, server, client, ahead):
+    skew = f"import time; now = time.time; time.time = lambda: now() + {ahead}"
+    start(db, NATS_URL=server.url, first=skew)
+    seen = client.respond("s")
+    publish(db, receiver="r")
+    token = claims(seen[0], key_of(db, "r"), "r")
+    assert token["exp"] == pytest.approx(time.time() + ahead + 60, abs=15)
 
 
 def test_each_receiver_has_its_own_key_which_every_daemon_uses(db, start, server, client):
@@ -168,6 +179,27 @@ def test_each_receiver_has_its_own_key_which_every_daemon_uses(db, start, server
         (b"", {"x-error": "in lower case"}, "in lower case"),
         (b"", {"X-Error": "caf\udce9 in Latin-1"}, "in Latin-1"),
         (b"", {"X-Error": "beside Latin-1", "Other": "caf\udce9"}, "beside Latin-1"),
+        (b"", {"Nats-Service-Error-Code": "403"}, "gave no reason (403)"),
+        (b'{"message": "not you"}', {"Nats-Service-Error-Code": "403"}, "not you (403)"),
+        (b"too busy", {"Status": "429"}, "too busy (429)"),
+        (b"", {"Status": "200"}, None),
+        (b'{"success": false}', None, "refused: success is false"),
+        (b'\xef\xbb\xbf {"Success": false, "Message": "full"}', None, "full"),
+        (b'{"ok": false, "reason": "closed"}', None, "closed (ok is false)"),
+        (b'{"accepted": false}', None, "accepted is false"),
+        (b'{"result": {"outcome": "denied"}}', None, "the outcome is denied"),
+        (b'{"ok": true, "result": {"outcome": "busy", "message": "later"}}', None, "later"),
+        (b'{"status": "error", "message": "no table"}', None, "no table"),
+        (b'{"errors": [{"message": "no field"}], "data": null}', None, "no field"),
+        (b'{"success": true, "ok": 0, "result": {"outcome": "ok"}}', None, None),
+        (b'{"ok": true, "status": "failed"}', None, None),
+        (b'{"status": "queued", "result": "denied", "last": {"ok": false}}', None, None),
+        (b'{"done": 9, "errors": ["row 3"]}', None, None),
+        (b'{"stream": "S", "seq": 1}', None, None),
+        (b'{"stream":"S","seq":1,"job":7}', None, None),
+        (b'{"stream":"S","seq":"1"}', None, None),
+        (b'{"stream":"S","seq":1}', {"Served-By": "r"}, None),
+        (b'{"error":{"code":503,"description":"busy"}}', None, "busy"),
         (b'{"error": "no such report"}', None, "no such report"),
         (b'{"error": {"code": 7}}', None, '{"code":7}'),
         (b'{"error": "a\\u0000b\\ud800"}', None, "a\ufffdb\ufffd"),
@@ -180,6 +212,52 @@ def test_an_error_reply_fails_the_firing_with_its_reason(live, client, body, hea
     record = publish(live, receiver="r")
     assert (record.status, len(seen)) == ("failed" if error else "succeeded", 1)
     assert error in record.error if error else record.error is None
+
+
+@pytest.mark.parametrize(
+    ("expect", "body", "error"),
+    [
+        ('{"state": "queued"}', b'{"id": 7, "state": "queued"}', None),
+        ('{"state": "queued"}', b'{"state": "idle"}', 'lacks what is expected: {"state":"queued"}'),
+        ('{"n": 1.0}', b'{"n": 1}', None),
+        ('{"n": 1}', b'{"n": true}', "lacks"),
+        ('{"n": 0.1}', b'{"n": 0.10000000000000000001}', "lacks"),
+        ('{"n": 1}', b'{"n": 1e99999999999999999999}', "lacks"),
+        ("null", b"null", None),
+        ("null", b"", "not JSON"),
+        ("{}", b"", "not JSON"),
+        ('"ok"', b"ok", "not JSON"),
+        ('{"result": {"outcome": "noop"}}', b'{"result": {"outcome": "noop"}}', None),
+        ('{"ok": false}', b'{"ok": false}', None),
+        ('{"ok": true}', b'{"ok": false, "message": "closed"}', "closed"),
+        ('{"id": 7}', b'{"id": 7, "error": "no such id"}', "no such id"),
+        ('{"result": {"id": 7}}', b'{"result": {"id": 7, "outcome": "denied"}}', "denied"),
+    ],
+)
+def test_the_reply_must_contain_what_is_expected(live, client, expect, body, error):
+    client.respond("s", body)
+    payload = f'{{"subject": "s", "receiver": "r", "expect": {expect}}}'
+    record = live.once("nats_publish", payload, timeout=30)
+    assert record.status == ("failed" if error else "succeeded")
+    assert error in record.error if error else record.error is None
+
+
+def test_an_error_header_outweighs_what_is_expected(live, client):
+    client.respond("s", b'{"id": 7}', {"X-Error": "no"})
+    assert publish(live, receiver="r", expect={"id": 7}).error == "no"
+
+
+def test_with_no_body_an_applications_own_keys_travel(live, client):
+    seen = client.subscribe("s")
+    words = (
+        "report_definition_id subject_id project object header_row expected_rows received readers"
+        " export except expert aspect subjects sender reviewer copy bond today bodies tag b"
+    )
+    own = dict.fromkeys([*words.split(), "", "k" * 5000], 7)
+    assert publish(live, **own).status == "succeeded"
+    assert publish(live, body={"reciever": 7}).status == "succeeded"
+    bodies = [json.loads(message.body) for message in arrived(client, seen)]
+    assert bodies == [{"subject": "s", **own}, {"reciever": 7}]
 
 
 @pytest.mark.parametrize("depth", [600, 10_000])
@@ -268,8 +346,9 @@ def test_with_nats_down_a_message_fails_for_good_and_sql_goes_on(db, start, nats
         assert record.status == "failed" and "NATS is unavailable" in record.error
     assert db.once("execute_sql", {"statement": "SELECT 1"}).status == "succeeded"
     nats.start()
-    wait_for(lambda: publish(db, body="later", receiver="r").status == "succeeded")
     with NatsClient(nats) as client:
+        client.respond("s")
+        wait_for(lambda: publish(db, body="later", receiver="r").status == "succeeded")
         assert [message.body for message in client.read_stream("ALL")] == [b"later"]
 
 
@@ -287,6 +366,7 @@ def test_a_second_server_is_used_if_the_first_is_down(db, start, nats, server):
 
 
 OURS = "Scheduler-Job", "scheduler-firing-id", "Scheduler-Scheduled-For", "NATS-MSG-ID"
+SLIPS = "Receiver", "reciver", "receivers", "receivor", "header", "bdoy", "BODY", "expects", "xpect"
 SUBJECTS = None, 5, "", "a..b", ".a", "a.", "a.*", "a.>", "a b", "a\r\nb", "a\tb", "é" * 1025
 
 
@@ -296,6 +376,9 @@ SUBJECTS = None, 5, "", "a..b", ".a", "a.", "a.*", "a.>", "a b", "a\r\nb", "a\tb
         *(({"subject": subject}, "'subject'") for subject in SUBJECTS),
         *(({"headers": {name: "x"}}, name) for name in (*OURS, "Authorization")),
         ({"reciever": "r"}, "'reciever'; did you mean 'receiver'"),
+        *(({slip: "x"}, f"{slip!r}; did you mean") for slip in SLIPS),
+        ({"body": "", "project": 7}, "unknown key 'project'"),
+        ({"expect": {}}, "'expect' needs a 'receiver'"),
         ({"receiver": ""}, "'receiver'"),
         ({"receiver": None}, "'receiver'"),
         ({"headers": []}, "'headers'"),

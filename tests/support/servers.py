@@ -147,15 +147,33 @@ class Postgres(Server):
 class Nats(Server):
     """With JetStream. `config` is added to its configuration file."""
 
-    def __init__(self, config=""):
+    def __init__(self, config="", domain=None):
         super().__init__()
-        self.config = config
+        self.config, self.domain = config, domain
         self.url = f"nats://127.0.0.1:{self.port}"
 
     def start(self):
-        base = f'listen: "127.0.0.1:{self.port}"\njetstream {{ store_dir: "{self.dir}" }}\n'
-        (self.dir / "nats.conf").write_text(base + self.config)
+        self._write_config()
         self.launch("nats-server", "-c", self.dir / "nats.conf")
+
+    def reload(self, config):
+        done = self.log.count("Reloaded server configuration")
+        self.config = config
+        self._write_config()
+        self.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: self.log.count("Reloaded server configuration") > done)
+
+    def enter_lame_duck_mode(self):
+        self.process.send_signal(signal.SIGUSR2)
+
+    @property
+    def log(self):
+        return (self.dir / "log").read_text()
+
+    def _write_config(self):
+        jetstream = f'store_dir: "{self.dir}"' + (f", domain: {self.domain}" if self.domain else "")
+        base = f'listen: "127.0.0.1:{self.port}"\njetstream {{ {jetstream} }}\n'
+        (self.dir / "nats.conf").write_text(base + self.config)
 
 
 class Daemon:
