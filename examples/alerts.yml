@@ -42,6 +42,13 @@ groups:
           summary: "The latest firing of {{ $value }} jobs failed, was skipped or is unknown"
           remedy: "Run scheduler history --failed"
 
+      - alert: SchedulerJobsWarned
+        expr: scheduler_jobs_warned > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The latest firing of {{ $value }} jobs succeeded with warnings"
+          remedy: "Run scheduler check"
+
       - alert: SchedulerJobsInvalid
         expr: scheduler_jobs_invalid > 0
         labels: {severity: warning}
@@ -65,6 +72,14 @@ groups:
         annotations:
           summary: "Firings of {{ $labels.action }} start more than 15 s late"
           remedy: "Raise SCHEDULER_WORKERS, or spread the schedules"
+
+      - alert: SchedulerDraining
+        expr: scheduler_daemons_draining > 0 and scheduler_daemons_draining == scheduler_daemons_alive
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Every daemon is stopping, so jobs that are not known to be quick wait"
+          remedy: "Start another daemon, or cancel the firings that it waits for"
 
       - alert: SchedulerFrozen
         expr: scheduler_frozen == 1

@@ -64,7 +64,11 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--wait", action="store_true", help="return once nothing is running")
     add_command(
-        commands, "thaw", thaw, "end a freeze; nothing is caught up, pauses stay", "scheduler thaw"
+        commands,
+        "thaw",
+        thaw,
+        "end a freeze or adopt a copy; nothing is caught up, pauses stay",
+        "scheduler thaw",
     )
 
 
@@ -164,8 +168,12 @@ def _quiet(db: Database) -> bool | None:
 
 def thaw(args: Args) -> None:
     with connect(args) as db:
-        frozen = db.status.situation().frozen_at
+        before = db.status.situation()
         db.status.thaw()
+    if before.is_copy:
+        output.say("Adopted this copy of the database.")
     output.say(
-        "Thawed: jobs go on from their next occurrences." if frozen else "It was not frozen."
+        "Thawed: jobs go on from their next occurrences."
+        if before.frozen_at
+        else "It was not frozen."
     )

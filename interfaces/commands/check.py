@@ -25,6 +25,7 @@ from sql.store.health import (
     HealthStore,
     InvalidJob,
     OverdueJob,
+    WarnedJob,
 )
 
 VERDICTS = OK, WARNING, CRITICAL = "OK", "WARNING", "CRITICAL"  # in the order of their exit codes
@@ -110,6 +111,10 @@ def _problems(health: Health) -> Iterator[Problem]:
     if not health.daemons:
         remedy = "start the service or `scheduler run`, and read its log"
         yield Problem(CRITICAL, "no live daemon", "no daemon is alive, so nothing fires", remedy)
+    elif all(daemon.draining for daemon in health.daemons):
+        problem = "every live daemon is stopping, so jobs that are not known to be quick wait"
+        remedy = "start another, or wait for the running firings or `scheduler cancel` them"
+        yield Problem(WARNING, "draining", problem, remedy)
     for daemon in health.daemons:
         for server, cause in daemon.links.items():
             if cause:
@@ -119,7 +124,12 @@ def _problems(health: Health) -> Iterator[Problem]:
     yield from _of_jobs(CRITICAL, "overdue", health.overdue_count, map(_overdue, health.overdue))
     yield from _of_jobs(WARNING, "invalid", health.invalid_count, map(_invalid, health.invalid))
     yield from _of_jobs(WARNING, "troubled", health.failing_count, map(_failing, health.failing))
-    if health.frozen_seconds is not None:
+    yield from _of_jobs(WARNING, "with warnings", health.warned_count, map(_warned, health.warned))
+    if health.is_copy:
+        problem = "this database is a copy, and frozen so that no occurrence fires twice"
+        remedy = "if its jobs are to fire here, adopt it with `scheduler thaw`"
+        yield Problem(WARNING, "frozen copy", problem, remedy)
+    elif health.frozen_seconds is not None:
         lasted = span(health.frozen_seconds)
         problem = f"frozen by {health.frozen_by} for {lasted}, so no occurrence fires"
         yield Problem(WARNING, "frozen", problem, "end it with `scheduler thaw`")
@@ -152,4 +162,13 @@ def _failing(job: FailingJob) -> Explained:
     outcome = words.get(job.status or "", "failed")
     return Explained(
         f"the latest firing of job {name} {outcome}", f"see why: scheduler show {name}"
+    )
+
+
+def _warned(job: WarnedJob) -> Explained:
+    name = shlex.quote(job.name)
+    return Explained(
+        f"the latest firing of job {name} succeeded with {counted(job.warnings, 'warning')}",
+        "fix the cause, or silence them with settings.client_min_messages=error in its payload; "
+        f"see them: scheduler show {name}",
     )

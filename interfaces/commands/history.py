@@ -79,7 +79,7 @@ def _cells(firing: FiringRecord) -> Cells:
         job=firing.job_name,
         started=stamp(records.instant(firing), brief=output.is_terminal()),
         when=relative(records.instant(firing)),
-        status=records.painted(firing.status),
+        status=records.outcome(firing.status, firing.warnings),
         took="" if seconds is None else span(seconds),
         remark=f"(manual) {remark}" if firing.manual else remark,
     )

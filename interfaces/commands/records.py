@@ -3,12 +3,14 @@
 from datetime import datetime
 
 from interfaces.commands import output
-from interfaces.commands.output import Styled
+from interfaces.commands.output import Styled, counted
 from interfaces.commands.times import span, when
 from sql.store.firings import FiringRecord
 
+WARNED = "warned"  # a success with warnings
 _COLOURS = {
     "succeeded": "green",
+    WARNED: "yellow",
     "failed": "red",
     "unknown": "red",
     "skipped": "yellow",
@@ -16,8 +18,17 @@ _COLOURS = {
 }
 
 
-def painted(status: str, text: str = "") -> Styled:
-    return Styled(text or status, _COLOURS.get(status, ""))
+def kind_of(status: str, warnings: int | None) -> str:
+    return WARNED if status == "succeeded" and warnings else status
+
+
+def painted(kind: str, text: str) -> Styled:
+    return Styled(text, _COLOURS.get(kind, ""))
+
+
+def outcome(status: str, warnings: int | None) -> Styled:
+    text = f"{status} with {counted(warnings, 'warning')}" if warnings else status
+    return painted(kind_of(status, warnings), text)
 
 
 def took(firing: FiringRecord) -> float | None:
@@ -37,7 +48,7 @@ def print_record(label: str, firing: FiringRecord) -> None:
     output.labelled(
         label,
         [
-            painted(firing.status),
+            outcome(firing.status, firing.warnings),
             Styled("" if seconds is None else f" after {span(seconds)}"),
             Styled(f", firing {firing.id}, {when(instant(firing))}"),
         ],

@@ -39,6 +39,7 @@ class Report(NamedTuple):
     durations: list[float]
     running: list[FiringRecord]
     last_error: FiringRecord | None
+    warned: FiringRecord | None  # its latest success, if that is recent and gave warnings
     changes: list[Change]
 
 
@@ -83,6 +84,7 @@ def _report(db: Database, name: str) -> Report:
             status = status._replace(invalid_reason=str(error))
     recent = db.firings.newest(FiringFilter(name), limit=_DURATIONS_SHOWN)
     durations = [records.took(firing) for firing in reversed(recent)]
+    success = next((firing for firing in recent if firing.status == "succeeded"), None)
     return Report(
         job=job,
         status=status,
@@ -90,6 +92,7 @@ def _report(db: Database, name: str) -> Report:
         durations=[seconds for seconds in durations if seconds is not None],
         running=db.firings.running(name),
         last_error=db.firings.last_error(name),
+        warned=success if success and success.warnings else None,
         changes=_changes(db.jobs.versions(name, limit=_CHANGES_SHOWN + 1)),
     )
 
@@ -141,6 +144,7 @@ def _as_json(report: Report) -> dict[str, Any]:
         "durations": report.durations,
         "running_firings": [firing._asdict() for firing in report.running],
         "last_error": report.last_error._asdict() if report.last_error else None,
+        "warned": report.warned._asdict() if report.warned else None,
         "changes": [change._asdict() for change in report.changes],
     }
 
@@ -168,6 +172,8 @@ def _print_firings(report: Report) -> None:
         extremes = f"{span(min(durations))} to {span(max(durations))}"
         output.labelled("durations", f"{_bars(durations)}  {extremes}")
     output.labelled("last success", when(report.status.last_success_at) or "none")
+    if report.warned:
+        records.print_record("warned", report.warned)
     for firing in report.running:
         records.print_record("now", firing)
     if report.last_error:

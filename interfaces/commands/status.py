@@ -1,6 +1,7 @@
 """`scheduler status`: how the jobs are, at a glance."""
 
 import shutil
+import textwrap
 from itertools import groupby
 
 from interfaces.commands import output, records
@@ -12,7 +13,16 @@ from sql.store.database import Database
 from sql.store.status import JobCounts, JobSummary, Situation
 
 NO_DAEMON = "No daemon is alive, so nothing fires. Start one with `scheduler run`."
-_MARKS = {"succeeded": ".", "failed": "F", "unknown": "?", "skipped": "s", "running": ">"}
+_ALL_DRAINING = "Every daemon is stopping, so jobs that are not known to be quick wait."
+_COPY = "This database is a copy, and frozen until `scheduler thaw` adopts it."
+_MARKS = {
+    "succeeded": ".",
+    records.WARNED: "w",
+    "failed": "F",
+    "unknown": "?",
+    "skipped": "s",
+    "running": ">",
+}
 _STATE_COLOURS = {"paused": "yellow", "invalid": "red", "done": "dim"}
 _OUTCOMES_SHOWN = 20
 _REFRESH_SECONDS = 2
@@ -36,7 +46,11 @@ def print_hindrances(situation: Situation) -> None:
     """Why scheduled jobs do not fire."""
     if not situation.daemons:
         output.line(Styled(NO_DAEMON, "red"))
-    if situation.frozen_at:
+    elif situation.draining == situation.daemons:
+        output.line(Styled(_ALL_DRAINING, "yellow"))
+    if situation.is_copy:
+        output.line(Styled(_COPY, "red"))
+    elif situation.frozen_at:
         since = f"{situation.frozen_by} since {when(situation.frozen_at, brief=True)}"
         output.line(Styled(f"Frozen by {since}, until `scheduler thaw`.", "red"))
 
@@ -76,9 +90,11 @@ def _report(args: Args, db: Database) -> None:
 
 def _print(situation: Situation, counts: JobCounts, jobs: list[JobSummary]) -> None:
     print_hindrances(situation)
+    warned = f", {counts.warned:,} with warnings" if counts.warned else ""
+    draining = f", {situation.draining:,} draining" if situation.draining else ""
     output.line(
-        f"{counted(counts.total, 'job')}, {counts.troubled:,} troubled, "
-        f"{situation.running:,} running; {counted(situation.daemons, 'daemon')}"
+        f"{counted(counts.total, 'job')}, {counts.troubled:,} troubled{warned}, "
+        f"{situation.running:,} running; {counted(situation.daemons, 'daemon')}{draining}"
     )
     if not jobs:
         output.say("Define one with `scheduler add` or `scheduler apply`.")
@@ -90,28 +106,30 @@ def _print(situation: Situation, counts: JobCounts, jobs: list[JobSummary]) -> N
         cut=("job", "schedule"),
     )
     if output.is_terminal() and any(job.outcomes for job in jobs):
-        legend = "  ".join(f"{mark} {status}" for status, mark in _MARKS.items())
-        output.line(Styled(f"{legend}  (newest last)", "dim"))
+        legend = "  ".join(f"{mark} {kind}" for kind, mark in _MARKS.items())
+        for line in textwrap.wrap(f"{legend}  (newest last)", shutil.get_terminal_size().columns):
+            output.line(Styled(line, "dim"))
 
 
 def _cells(job: JobSummary, *, frozen: bool) -> list[Text]:
     upcoming = when(job.next_at, job.timezone, brief=output.is_terminal())
     last = []
     if job.last_status and job.last_at:
-        last = [records.painted(job.last_status), Styled(f" {relative(job.last_at)}")]
+        outcome = records.outcome(job.last_status, job.last_warnings)
+        last = [outcome, Styled(f" {relative(job.last_at)}")]
     return [
         job.name,
         painted_state(job.state),
         job.schedule,
         "frozen" if frozen and upcoming else upcoming,
-        _marks(job.outcomes),
+        _marks(job),
         last,
     ]
 
 
-def _marks(outcomes: list[str]) -> list[Styled]:
+def _marks(job: JobSummary) -> list[Styled]:
     """A run of equal outcomes is painted in one piece."""
     return [
-        records.painted(status, "".join(_MARKS.get(each, "?") for each in run))
-        for status, run in groupby(outcomes)
+        records.painted(kind, "".join(_MARKS.get(each, "?") for each in run))
+        for kind, run in groupby(map(records.kind_of, job.outcomes, job.warnings))
     ]

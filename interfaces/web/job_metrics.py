@@ -47,6 +47,8 @@ class JobMetrics:
                 health = store.read(listed=0)
                 successes = store.last_successes(MAX_JOBS)
         yield gauge("daemons_alive", "Live daemons on this database.", len(health.daemons))
+        draining = sum(daemon.draining for daemon in health.daemons)
+        yield gauge("daemons_draining", "Live daemons that are stopping.", draining)
         yield gauge("frozen", "1 during a freeze.", health.frozen_seconds is not None)
         yield gauge("jobs", "Jobs, in any state.", health.jobs)
         yield gauge(
@@ -54,6 +56,9 @@ class JobMetrics:
         )
         yield gauge("jobs_invalid", "Jobs whose schedule was refused.", health.invalid_count)
         yield gauge("jobs_failing", "Troubled jobs, except the invalid ones.", health.failing_count)
+        yield gauge(
+            "jobs_warned", "Jobs whose latest firing succeeded with warnings.", health.warned_count
+        )
         yield gauges(
             "job_last_success_timestamp_seconds",
             f"When a job last succeeded, 0 if never. At most {MAX_JOBS} jobs, troubled ones first.",

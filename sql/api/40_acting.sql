@@ -8,6 +8,9 @@ DECLARE
     withdrawn integer := 0;
 BEGIN
     IF EXISTS (SELECT FROM scheduler.request WHERE job_name = j.name) THEN
+        IF scheduler.copy_id() IS NOT NULL THEN
+            PERFORM scheduler.withdraw_copied_requests();  -- these may have started, in the original
+        END IF;
         WITH gone AS (
             DELETE FROM scheduler.request WHERE job_name = j.name RETURNING id, requested_at
         )
@@ -33,6 +36,9 @@ BEGIN
     PERFORM FROM scheduler.job WHERE job.name = j.name FOR KEY SHARE;
     IF NOT FOUND THEN
         PERFORM scheduler.existing_job(name, false);  -- it was removed meanwhile, so this raises
+    END IF;
+    IF scheduler.copy_id() IS NOT NULL THEN
+        PERFORM scheduler.skip_copied_ids();
     END IF;
     INSERT INTO scheduler.request (job_name, action) VALUES (j.name, j.action)
     RETURNING id INTO firing;
@@ -70,13 +76,24 @@ BEGIN
     NOTIFY scheduler;
 END $$;
 
+-- Ends a freeze, and adopts a copy.
 CREATE OR REPLACE FUNCTION scheduler.thaw() RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    thawed_at CONSTANT timestamptz := clock_timestamp();
+    is_copy CONSTANT boolean := scheduler.copy_id() IS NOT NULL;
+    thawed_at timestamptz;
 BEGIN
+    IF is_copy THEN
+        LOCK scheduler.installation IN EXCLUSIVE MODE;  -- see check_for_copy()
+        -- Waits for those that others hold: once it is adopted, nothing would withdraw them.
+        PERFORM FROM scheduler.request FOR UPDATE;
+        PERFORM scheduler.skip_copied_ids();
+        PERFORM scheduler.withdraw_copied_requests();
+        PERFORM scheduler.adopt();
+    END IF;
+    thawed_at := clock_timestamp();
     UPDATE scheduler.installation SET frozen_at = NULL, frozen_by = NULL WHERE frozen_at IS NOT NULL;
-    IF FOUND THEN
+    IF FOUND OR is_copy THEN
         UPDATE scheduler.job SET planned_from = thawed_at, pending = true, next_at = NULL
         WHERE next_at <= thawed_at OR pending;
         NOTIFY scheduler;

@@ -4,7 +4,7 @@
 CREATE OR REPLACE FUNCTION scheduler.may_claim() RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     LOCK scheduler.installation IN ROW SHARE MODE NOWAIT;
-    RETURN (SELECT frozen_at IS NULL FROM scheduler.installation);
+    RETURN (SELECT frozen_at IS NULL FROM scheduler.installation) AND scheduler.copy_id() IS NULL;
 EXCEPTION WHEN lock_not_available THEN
     RETURN false;
 END $$;
@@ -20,43 +20,6 @@ BEGIN
     END IF;
     RETURN (SELECT key FROM scheduler.receiver_key WHERE receiver = receiver_name);
 END $$;
-
-CREATE OR REPLACE FUNCTION scheduler.track_trouble() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    WITH touched AS (
-        SELECT w.job_name, max(w.ended_at) FILTER (WHERE w.status = 'succeeded') AS success_at
-        FROM written w
-        -- A record with no daemon is written in a user's transaction, which must lock nothing here.
-        WHERE w.daemon IS NOT NULL
-          AND (w.status <> 'succeeded'
-               OR (SELECT true FROM scheduler.trouble t WHERE t.job_name = w.job_name))
-        GROUP BY w.job_name
-    ), latest AS MATERIALIZED (
-        SELECT touched.*, (
-            SELECT f.status = 'succeeded' FROM scheduler.finished f
-            WHERE f.job_name BETWEEN touched.job_name AND touched.job_name
-            ORDER BY f.job_name DESC, f.id DESC LIMIT 1) AS recovered
-        FROM touched
-    ), cleared AS (
-        DELETE FROM scheduler.trouble
-        WHERE job_name = ANY (ARRAY(SELECT job_name FROM latest WHERE recovered))
-    )
-    INSERT INTO scheduler.trouble AS t (job_name, last_success_at)
-    SELECT l.job_name,
-           CASE WHEN (SELECT true FROM scheduler.trouble t WHERE t.job_name = l.job_name)
-                THEN l.success_at
-                ELSE (SELECT f.ended_at FROM scheduler.finished f
-                      WHERE f.job_name BETWEEN l.job_name AND l.job_name AND f.status = 'succeeded'
-                      ORDER BY f.job_name DESC, f.id DESC LIMIT 1) END
-    FROM latest l WHERE NOT l.recovered
-    ON CONFLICT (job_name) DO UPDATE SET last_success_at = excluded.last_success_at
-        WHERE excluded.last_success_at > coalesce(t.last_success_at, '-infinity');
-    RETURN NULL;
-END $$;
-CREATE OR REPLACE TRIGGER track_inserts AFTER INSERT ON scheduler.finished
-    REFERENCING NEW TABLE AS written EXECUTE FUNCTION scheduler.track_trouble();
-CREATE OR REPLACE TRIGGER track_updates AFTER UPDATE ON scheduler.finished
-    REFERENCING NEW TABLE AS written EXECUTE FUNCTION scheduler.track_trouble();
 
 -- However a daemon's row goes, no record is left running without it.
 CREATE OR REPLACE FUNCTION scheduler.close_orphans() RETURNS trigger LANGUAGE plpgsql AS $$

@@ -13,7 +13,8 @@ INSERT INTO scheduler.access_level (level, opens) VALUES
         'scheduler.job_versions',
         'scheduler.jobs',
         'scheduler.overview',
-        'scheduler.troubled_jobs'
+        'scheduler.troubled_jobs',
+        'scheduler.warned_jobs'
     ]),
     ('manage', ARRAY[
         'scheduler.cancel',

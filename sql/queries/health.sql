@@ -20,17 +20,21 @@ WITH waiting AS MATERIALIZED (
 ), failing AS (
     -- An invalid job's firing has failed too, but it is one problem.
     SELECT name FROM scheduler.troubled_jobs EXCEPT SELECT name FROM invalid
+), warned AS (
+    SELECT name, warnings FROM scheduler.warned_jobs
 )
 SELECT (SELECT count(*) FROM scheduler.jobs) AS jobs,
-       frozen_by, date_part('epoch', now() - frozen_at) AS frozen_seconds,
-       ARRAY(SELECT json_build_object('id', id, 'host', host, 'links', links)
+       frozen_by, date_part('epoch', now() - frozen_at) AS frozen_seconds, is_copy,
+       ARRAY(SELECT json_build_object('id', id, 'host', host, 'links', links, 'draining', draining)
              FROM scheduler.daemons WHERE alive ORDER BY started_at) AS daemons,
        (SELECT count(*) FROM overdue) AS overdue_count,
        (SELECT count(*) FROM invalid) AS invalid_count,
        (SELECT count(*) FROM failing) AS failing_count,
+       (SELECT count(*) FROM warned) AS warned_count,
        ARRAY(SELECT json_build_object('name', name, 'seconds', date_part('epoch', now() - since))
              FROM (TABLE overdue ORDER BY since, name LIMIT %(listed)s) AS first) AS overdue,
        ARRAY(SELECT to_json(first) FROM (TABLE invalid ORDER BY name LIMIT %(listed)s) AS first) AS invalid,
+       ARRAY(SELECT to_json(first) FROM (TABLE warned ORDER BY name LIMIT %(listed)s) AS first) AS warned,
        ARRAY(SELECT json_build_object('name', name, 'status', last_status)
              FROM scheduler.job_status
              WHERE name = ANY (ARRAY(TABLE failing ORDER BY name LIMIT %(listed)s)) ORDER BY name) AS failing

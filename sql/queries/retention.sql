@@ -19,11 +19,13 @@ WITH page AS MATERIALIZED (
     DELETE FROM scheduler.finished WHERE id = ANY (ARRAY(
         SELECT id FROM scheduler.finished WHERE id = ANY (ARRAY(TABLE superfluous))
         FOR UPDATE SKIP LOCKED))
-    RETURNING job_name, status
+    RETURNING job_name, status, warnings
 ), forgotten AS (
-    DELETE FROM scheduler.trouble WHERE job_name = ANY (ARRAY(
-        SELECT job_name FROM gone g WHERE status <> 'succeeded'
-           AND (SELECT true FROM scheduler.job j WHERE j.name = g.job_name) IS NULL))
+    DELETE FROM scheduler.trouble WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM scheduler.trouble WHERE job_name = ANY (ARRAY(
+            SELECT job_name FROM gone g WHERE (status <> 'succeeded' OR warnings IS NOT NULL)
+               AND (SELECT true FROM scheduler.job j WHERE j.name = g.job_name) IS NULL))
+        FOR UPDATE SKIP LOCKED))
 )
 SELECT json_build_object(
     'after_id', coalesce(min(id) FILTER (WHERE young) - 1, max(id), %(after_id)s::bigint),

@@ -2,14 +2,16 @@
 -- docs/architecture.md explains the forms that are there for the planner.
 
 -- name: situation
-SELECT frozen_at, frozen_by, running,
+SELECT frozen_at, frozen_by, is_copy, running,
        (SELECT count(*) FROM scheduler.fire_requests) AS requested,
-       (SELECT count(*) FROM scheduler.daemons WHERE alive) AS daemons
+       (SELECT count(*) FROM scheduler.daemons WHERE alive) AS daemons,
+       (SELECT count(*) FROM scheduler.daemons WHERE alive AND draining) AS draining
 FROM scheduler.overview;
 
 -- name: job_counts
 SELECT (SELECT count(*) FROM scheduler.jobs) AS total,
-       (SELECT count(*) FROM scheduler.troubled_jobs) AS troubled;
+       (SELECT count(*) FROM scheduler.troubled_jobs) AS troubled,
+       (SELECT count(*) FROM scheduler.warned_jobs) AS warned;
 
 -- name: job_states
 -- Troubled jobs first. If they fall short of the limit, "troubled" holds them all.
@@ -22,13 +24,15 @@ WITH troubled AS MATERIALIZED (
      ORDER BY name LIMIT %(limit)s - (SELECT count(*) FROM troubled))
 )
 SELECT s.name, s.state, shown.troubled, s.schedule, s.timezone, s.action, s.next_at, s.running,
-       r.last_status, r.last_at, coalesce(r.outcomes, '{}') AS outcomes
+       r.last_status, r.last_at, r.last_warnings, coalesce(r.outcomes, '{}') AS outcomes,
+       coalesce(r.warnings, '{}') AS warnings
 FROM shown,
      LATERAL (SELECT * FROM scheduler.job_status WHERE name = shown.name LIMIT 1) s,
-     LATERAL (SELECT array_agg(status ORDER BY id) AS outcomes,
+     LATERAL (SELECT array_agg(status ORDER BY id) AS outcomes, array_agg(warnings ORDER BY id) AS warnings,
+                     (array_agg(warnings ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_warnings,
                      (array_agg(status ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_status,
                      (array_agg(ended_at ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_at
-              FROM (SELECT id, status, ended_at FROM scheduler.firings
+              FROM (SELECT id, status, ended_at, warnings FROM scheduler.firings
                     WHERE job_name BETWEEN shown.name AND shown.name
                     ORDER BY job_name DESC, id DESC LIMIT %(outcomes)s) f) r
 ORDER BY shown.troubled DESC, shown.name;

@@ -20,6 +20,7 @@ class FiringRecord(NamedTuple):
     detail: str | None
     daemon: str | None
     manual: bool
+    warnings: int | None
 
 
 class FiringFilter(NamedTuple):

@@ -11,6 +11,7 @@ class LiveDaemon(NamedTuple):
     id: str
     host: str
     links: dict[str, str | None]  # for each server, why it is not connected
+    draining: bool
 
 
 class OverdueJob(NamedTuple):
@@ -28,19 +29,27 @@ class FailingJob(NamedTuple):
     status: str | None
 
 
+class WarnedJob(NamedTuple):
+    name: str
+    warnings: int
+
+
 class Health(NamedTuple):
     """Of each kind of problem: how many jobs have it, and the first few."""
 
     jobs: int
     frozen_by: str | None
     frozen_seconds: float | None
+    is_copy: bool
     daemons: list[LiveDaemon]
     overdue_count: int
     invalid_count: int
     failing_count: int
+    warned_count: int
     overdue: list[OverdueJob]
     invalid: list[InvalidJob]
     failing: list[FailingJob]
+    warned: list[WarnedJob]
 
 
 class LastSuccess(NamedTuple):
@@ -48,12 +57,15 @@ class LastSuccess(NamedTuple):
     epoch: float  # 0 is never
 
 
-def _health(daemons: Any, overdue: Any, invalid: Any, failing: Any, **plain: Any) -> Health:
+def _health(
+    daemons: Any, overdue: Any, invalid: Any, failing: Any, warned: Any, **plain: Any
+) -> Health:
     return Health(
         daemons=[LiveDaemon(**daemon) for daemon in daemons],
         overdue=[OverdueJob(**job) for job in overdue],
         invalid=[InvalidJob(**job) for job in invalid],
         failing=[FailingJob(**job) for job in failing],
+        warned=[WarnedJob(**job) for job in warned],
         **plain,
     )
 

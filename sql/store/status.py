@@ -8,14 +8,17 @@ from sql.client import Client, Instant
 class Situation(NamedTuple):
     frozen_at: Instant | None
     frozen_by: str | None
+    is_copy: bool  # and so frozen, until a thaw adopts it
     running: int
     requested: int
     daemons: int  # that are alive
+    draining: int  # of those
 
 
 class JobCounts(NamedTuple):
     total: int
     troubled: int
+    warned: int
 
 
 class JobSummary(NamedTuple):
@@ -29,7 +32,9 @@ class JobSummary(NamedTuple):
     running: bool
     last_status: str | None
     last_at: Instant | None
+    last_warnings: int | None
     outcomes: list[str]  # the newest last
+    warnings: list[int | None]  # of each of the outcomes
 
 
 class JobState(NamedTuple):

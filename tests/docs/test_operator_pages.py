@@ -3,13 +3,18 @@
 import re
 import subprocess
 import sys
+from contextlib import closing
 
 import psycopg
 import pytest
 
+from sql import schema
 from tests.support.command import command_env, scheduler
-from tests.support.manual import follow, page
-from tests.support.servers import wait_for
+from tests.support.database import Database
+from tests.support.manual import example, follow, page, terminal
+from tests.support.servers import Postgres, wait_for
+
+VACUUMED = "SELECT vacuum_count * analyze_count FROM pg_stat_user_tables WHERE relname = 'orders'"
 
 
 def blocks(name, language):
@@ -62,17 +67,41 @@ def test_the_queues_consumer(db, start, tmp_path):
 
 
 @pytest.fixture
-def recipes(db, start):
-    start(db)
-    db.rows(*blocks("recipes", "sql"))
-    scheduler(db, "apply", "-", input="".join(blocks("recipes", "toml")))
-    return db
+def app():
+    """The database `app` with the recipes' tables, and the daemon's role as the manual makes it."""
+    with Postgres() as server, closing(Database(server, install=False)) as db:
+        server.admin("CREATE ROLE app LOGIN")
+        server.admin("CREATE DATABASE app OWNER app")
+        server.admin(example("install", "CREATE ROLE scheduler"))
+        server.admin(example("../README", "GRANT"))
+        with psycopg.connect(server.url("app", "app"), autocommit=True) as db.owner:
+            db.owner.execute(*blocks("recipes", "sql"))
+            db.url = server.url("app", "scheduler")
+            yield db
+
+
+def test_the_readmes_job_does_its_work(app, tmp_path):
+    script = example("../README", "scheduler add").replace(
+        "localhost", f"127.0.0.1:{app.postgres.port}"
+    )
+    with terminal(script, tmp_path, command_env()):
+        wait_for(lambda: schema.installed(app.conn) and app.rows("TABLE scheduler.daemons"))
+        record = app.outcome(app.fire("nightly-vacuum"))
+        assert (record.status, record.warnings) == ("succeeded", None)
+        wait_for(lambda: app.value(VACUUMED))
+
+
+@pytest.fixture
+def recipes(app, start):
+    start(app)
+    scheduler(app, "apply", "-", input="".join(blocks("recipes", "toml")))
+    yield app
+    assert not app.rows("SELECT * FROM scheduler.firings WHERE warnings > 0")
 
 
 def test_the_vacuum_recipe(recipes):
     scheduler(recipes, "fire", "nightly-vacuum", "--wait")
-    counts = "SELECT vacuum_count * analyze_count FROM pg_stat_user_tables WHERE relname = 'orders'"
-    wait_for(lambda: recipes.value(counts))
+    wait_for(lambda: recipes.value(VACUUMED))
 
 
 def test_the_reindex_recipe_clears_up_after_an_interrupted_one(recipes):
@@ -91,7 +120,7 @@ def test_the_reindex_recipe_clears_up_after_an_interrupted_one(recipes):
 
 
 def test_the_partition_recipe(recipes):
-    recipes.rows(
+    recipes.owner.execute(
         "CREATE TABLE events_20200101 PARTITION OF events"
         " FOR VALUES FROM ('2020-01-01') TO ('2020-01-02');"
         "INSERT INTO events VALUES ('2020-01-01 12:00', 'old')"
@@ -100,3 +129,8 @@ def test_the_partition_recipe(recipes):
     recipes.rows("INSERT INTO events VALUES (now(), 'new'), (now() + '6 days', 'new')")
     scheduler(recipes, "fire", "events-upkeep", "--wait")
     assert recipes.rows("TABLE event_counts") == [("new", 2)]
+    homes = recipes.rows(
+        "SELECT DISTINCT relowner::regrole::text, relnamespace::regnamespace::text"
+        " FROM pg_class WHERE relispartition"
+    )
+    assert homes == [("app", "public")]

@@ -173,7 +173,7 @@ def test_it_waits_on_a_standby_and_follows_the_promotion(start):
             assert daemon.log.count("is unavailable") == daemon.log.count("available again") == 1
 
 
-def test_a_restored_copy_repeats_an_occurrence_under_the_same_message_id(own_db, start, nats):
+def test_a_physical_copy_repeats_an_occurrence_under_the_same_message_id(own_db, start, nats):
     db = own_db
     db.put("note", "nats_publish", {"subject": "note"}, "@every 1000d", grace=None)
     db.rows("UPDATE scheduler.job SET pending = false, next_at = '2020-01-01'")
@@ -184,28 +184,6 @@ def test_a_restored_copy_repeats_an_occurrence_under_the_same_message_id(own_db,
         start(db, copy.url(db.name, db.name), wait=False, NATS_URL=nats.url)
         wait_for(lambda: len(heard) == 2)
     assert heard[0].headers["Nats-Msg-Id"] == heard[1].headers["Nats-Msg-Id"]
-
-
-def test_a_dump_that_is_frozen_first_fires_nothing_until_it_is_thawed(own_db, start):
-    """The steps of docs/guarantees.md, with a firing in flight when the dump was taken."""
-    db, server = own_db, own_db.postgres
-    original = start(db)
-    counting(db, "tick", SECONDLY)
-    db.put_sql("long", "SELECT pg_sleep(600)")
-    in_flight = db.fire("long")
-    wait_for(lambda: sleepers(db))
-    server.run("pg_dump", "-Fc", "-f", "dump", db.url)
-    original.process.kill()
-    with closing(Database(server, install=False)) as copy:
-        server.run("pg_restore", "--no-owner", "-d", copy.url, "dump")
-        copy.rows("SELECT scheduler.freeze()")
-        before = effects(copy, "tick")
-        start(copy, silence=SHORT)
-        assert copy.outcome(in_flight).status == "unknown"
-        assert effects(copy, "tick") == before
-        thawed_at = copy.value("SELECT clock_timestamp()")
-        copy.rows("SELECT scheduler.thaw()")
-        assert succeeds(copy, "tick").scheduled_for > thawed_at
 
 
 def test_with_few_slots_statements_are_late_and_not_failed(db, start):

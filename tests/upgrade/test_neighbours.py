@@ -65,7 +65,8 @@ def migrate_both(source, copy, subscriber_first):
 
 def catch_up(source, copy):
     def contents(db):
-        return {table: sorted(map(repr, db.rows(f"TABLE {table}"))) for table in relations(db, "r")}
+        tables = relations(db, "r") - {"scheduler.adoption"}  # each side adds rows of its own
+        return {table: sorted(map(repr, db.rows(f"TABLE {table}"))) for table in tables}
 
     wait_for(lambda: not copy.rows("SELECT FROM pg_subscription_rel WHERE srsubstate <> 'r'"))
     wait_for(lambda: contents(copy) == contents(source), what="the subscriber to catch up")
@@ -105,6 +106,7 @@ def test_a_subscriber_follows_an_upgrade_and_later_work(release, pair, start, su
     assert daemon.stop() == 0
     catch_up(source, copy)
     assert copy.firing(firing).status == "failed"
+    assert copy.value("SELECT is_copy FROM scheduler.overview")
     assert len(copy.rows("TABLE scheduler_mq.queue_stats")) == 1
 
 

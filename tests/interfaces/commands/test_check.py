@@ -9,11 +9,11 @@ import pytest
 
 from sql import connect
 from sql.client import Client
-from tests.support.command import scheduler, scheduler_json
+from tests.support.command import in_terminal, scheduler, scheduler_json
 from tests.support.database import Database
 from tests.support.manual import example
 from tests.support.servers import free_port, wait_for
-from tests.support.staging import put_unchecked
+from tests.support.staging import put_unchecked, soon
 
 
 def verdict(db, *args):
@@ -159,3 +159,57 @@ def test_a_long_list_is_cut_and_names_stay_text(db, start):
     assert lines[0] == "SCHEDULER WARNING: 12 jobs troubled"
     assert lines[1].endswith(r"scheduler show 'a\x7cb $x 00'")
     assert lines[11:] == ["warning: 2 more troubled; see `scheduler status`"]
+
+
+def test_a_warning_while_every_live_daemon_is_draining(db, start):
+    db.put_sql("long", "SELECT pg_sleep(600)")
+    daemon = start(db, SCHEDULER_DRAIN="1h")
+    firing = db.fire("long")
+    wait_for(lambda: (record := db.firing(firing)) and record.detail)
+    daemon.process.terminate()
+    db.rows("UPDATE scheduler.daemon SET draining = true")
+    wait_for(lambda: verdict(db) == "WARNING: draining")
+    hindrance, counts, *_ = scheduler(db, "status").stdout.splitlines()
+    assert hindrance.startswith("Every daemon is stopping")
+    assert counts.endswith("; 1 daemon, 1 draining")
+
+    start(db)
+    assert verdict(db) == "OK: 2 live daemons, 1 job"
+    assert scheduler(db, "status").stdout.splitlines()[0].endswith("; 2 daemons, 1 draining")
+
+
+def test_a_failed_one_time_job_is_troubled_only_for_the_retention(db, start):
+    start(db)
+    db.put_sql("once", "SELECT 1/0", soon(db)[1])
+    db.once("execute_sql", {"statement": "SELECT 1/0"}, "rare")
+    wait_for(lambda: db.firings("once", "failed"))
+    db.rows("UPDATE scheduler.finished SET ended_at = now() - interval '29 days'")
+    assert verdict(db) == "WARNING: 2 jobs troubled"
+    db.rows("UPDATE scheduler.setting SET retention = '28 days'")
+    assert db.value("SELECT retention FROM scheduler.overview").days == 28
+    assert verdict(db) == "WARNING: 1 job troubled"
+    jobs = scheduler_json(db, "status")["jobs"]
+    assert {job["name"]: job["troubled"] for job in jobs} == {"rare": True, "once": False}
+
+
+def test_a_success_with_warnings_is_marked_and_warned_of_until_it_is_silenced(db, start):
+    start(db)
+    payload = {"statement": "DO $$ BEGIN RAISE WARNING 'one'; RAISE WARNING 'two'; END $$"}
+    db.once("execute_sql", {"statement": "SELECT 1"})
+    record = db.once("execute_sql", payload)
+    db.rows("UPDATE scheduler.finished SET warnings = 2 WHERE id = %s", record.id)
+    record = db.firing(record.id)  # STAGED
+    assert (record.status, record.warnings) == ("succeeded", 2)
+    first, problem = scheduler(db, "check", code=1).stdout.splitlines()
+    assert first == "SCHEDULER WARNING: 1 job with warnings"
+    assert "settings.client_min_messages=error" in problem
+    status = scheduler(db, "status").stdout
+    assert "0 troubled, 1 with warnings" in status and " .w " in status
+    assert "w warned" in in_terminal(db, "status")
+    for command in (["status"], ["history"], ["show", "job"]):
+        assert "succeeded with 2 warnings" in scheduler(db, *command).stdout
+    assert [firing["warnings"] for firing in scheduler_json(db, "history")] == [2, None]
+    assert scheduler_json(db, "status")["jobs"][0]["warnings"] == [None, 2]
+
+    db.once("execute_sql", payload | {"settings": {"client_min_messages": "error"}})
+    assert verdict(db) == "OK: 1 live daemon, 1 job"

@@ -168,6 +168,8 @@ def test_each_alert_fires_on_its_trouble_and_none_otherwise(tmp_path):
         "SchedulerJobsOverdue": ("scheduler_jobs_overdue", "0+0", "1+0"),
         "SchedulerJobMetricsMissing": ("scheduler_job_metrics_up", "1+0", "0+0"),
         "SchedulerJobsFailing": ("scheduler_jobs_failing", "0+0", "1+0"),
+        "SchedulerJobsWarned": ("scheduler_jobs_warned", "0+0", "1+0"),
+        "SchedulerDraining": ("scheduler_daemons_draining", "1+0", "2+0"),
         "SchedulerJobsInvalid": ("scheduler_jobs_invalid", "0+0", "1+0"),
         "SchedulerOutcomeUnknown": ('scheduler_firings_total{status="unknown"}', "5+0", "0+1"),
         "SchedulerFiringsLate": (bucket(15), "0+9", "0+1"),
@@ -177,7 +179,7 @@ def test_each_alert_fires_on_its_trouble_and_none_otherwise(tmp_path):
 
     def case(alert):
         series = {s: bad if name == alert else good for name, (s, good, bad) in cases.items()}
-        series |= {bucket(60): "0+9", bucket("+Inf"): "0+9"}
+        series |= {bucket(60): "0+9", bucket("+Inf"): "0+9", "scheduler_daemons_alive": "2+0"}
         firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else []
         query = 'count by (alertname) (ALERTS{alertstate="firing"})'
         return {
