@@ -4,6 +4,7 @@
 """
 
 import gc
+import logging
 import os
 import secrets
 import signal
@@ -11,11 +12,11 @@ import socket
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import datetime, timedelta
 from functools import lru_cache, partial
-from math import floor, inf
+from math import ceil, floor, inf
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 from typing import NamedTuple, NoReturn
@@ -25,7 +26,7 @@ from croniter import CroniterBadDateError, croniter
 
 from handlers import BatchHandler, Busy, Firing, Handler, registry
 from handlers.framework.context import Context, LinkState, MoreRoom
-from handlers.framework.firing import PREPARING, QUEUED, ClaimedFiring
+from handlers.framework.firing import IN_FLIGHT, PREPARING, QUEUED, ClaimedFiring
 from handlers.framework.lines import WaitingLines
 from handlers.framework.log import Outage, log, log_outcomes, start_logging
 from handlers.framework.outbox import RETRY_LOCKED, Outbox
@@ -37,13 +38,15 @@ from handlers.framework.watch import QUEUE_LIMIT, Watch
 from jobs.errors import BadInput
 from jobs.schedule import Cron, Every, Once, Pattern, read_schedule, refuse
 from jobs.text import detail_text, storable
-from jobs.zones import clock_change, parse_zone, passes, wall_time
+from jobs.zones import clock_change, forget_zones, parse_zone, passes, wall_time
 from sql import Unusable
-from sql.clock import Clock, Intervals
+from sql.clock import WORTH_WAITING, Clock, Intervals
 from sql.housekeeping import Housekeeping
+from sql.session import Rejected
 from sql.store.cycle import (
     DueGroup,
     Heartbeat,
+    Line,
     Note,
     OpenCycle,
     Outcome,
@@ -52,7 +55,7 @@ from sql.store.cycle import (
     StartedGroup,
     Wakeups,
 )
-from sql.store.daemon import BATCH, Store
+from sql.store.daemon import BATCH, SLOW_LINE, Store
 
 VERSION = "0.1.0"
 
@@ -157,8 +160,13 @@ class Schedule:
 parse_schedule = lru_cache(maxsize=1024)(Schedule)
 
 
+def _forget_zones() -> None:
+    forget_zones()
+    parse_schedule.cache_clear()
+
+
 def plan(group: DueGroup, now: float) -> Plan:
-    """What becomes of a group of locked jobs."""
+    """What becomes of a group of locked jobs. Raises OSError if their zone cannot be read now."""
     if group.request:
         return Plan(jobs=group.jobs, request=group.request)
     try:
@@ -166,6 +174,8 @@ def plan(group: DueGroup, now: float) -> Plan:
         if group.pending:
             return _first_plan(group, schedule)
         occurrence, following = schedule.latest(group.at, now)
+    except OSError:
+        raise
     except Exception as error:  # whatever a row holds, the other jobs go on
         reason = str(error) if isinstance(error, BadInput) else f"schedule: {error!r}"
         return Plan(jobs=group.jobs, occurrence=now, invalid=storable(reason))
@@ -208,20 +218,22 @@ class WorkerPool(Runner):
         self._workers = 0
         self._finish_times: deque[float] = deque(maxlen=BATCH)
         self._warmed_up_at = -inf
-        self.lines = WaitingLines(retry=self._queue.put)
+        self.lines = WaitingLines(longest=size, retry=self._queue.put)
 
-    def room(self) -> int:
+    def rooms(self, lines: Collection[str]) -> dict[str, int]:
+        moving = [line for line in lines if not self.lines.has(line)]
+        return {line: ceil(self._room() / len(moving)) if line in moving else 0 for line in lines}
+
+    def worth_claiming(self, line: str) -> bool:
+        return not self.lines.has(line) and self._room() > 2 * self._queue.qsize()
+
+    def _room(self) -> int:
         """One per free worker, and as many as have just finished in half the queue limit."""
-        if self.lines.has(""):
-            return 0
         horizon = monotonic() - QUEUE_LIMIT / 2
         while self._finish_times and self._finish_times[0] < horizon:
             self._finish_times.popleft()
         at_work = len(self.held) - len(self.lines)
         return max(0, min(BATCH, self._size + len(self._finish_times) - at_work))
-
-    def worth_claiming(self) -> bool:
-        return self.room() > 2 * self._queue.qsize()
 
     def start(self, firings: list[ClaimedFiring]) -> None:
         for firing in firings:
@@ -296,7 +308,9 @@ class Cancellations(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """Begins the drain, or ends the one that is under way."""
+    """Begins the drain. The second that insists ends it."""
+
+    insists: bool
 
 
 class Fatal(NamedTuple):
@@ -330,13 +344,16 @@ class Loop:
             if isinstance(handler, Handler)
         }
         self._runners: dict[str, Runner] = {
-            action: self._pools.get(action) or BatchRunner(handler)
+            action: BatchRunner(handler)
+            if isinstance(handler, BatchHandler)
+            else self._pools[action]
             for action, handler in handlers.items()
         }
         self._unhandled = Unhandled(handlers)
         self._clock = Clock(settings.intervals)
-        self._housekeeping = Housekeeping(self._clock, settings.intervals, settings.retention)
+        self._housekeeping = Housekeeping(self._clock, settings.intervals, _forget_zones)
         self._outbox = Outbox()
+        self._zone_files = Outage("a time zone's file")
         self._phase = Phase.RUNNING  # as the main thread last told it
         self._links: dict[str, str | None] = {}
         self._wakeups = Wakeups(due=[], next_at={}, pending=False, clock=0)
@@ -362,8 +379,11 @@ class Loop:
                 self._tell_main(Fatal(str(error)))
                 return
             except psycopg.Error as error:
-                # At start-up each new cause is news: a wrong password after "refused", say.
-                outage.began(str(error), retell=not self._clock.offset)
+                if isinstance(error, Rejected):
+                    outage.began(str(error), retell=True, state="refuses the daemon's own queries")
+                else:
+                    # At start-up each new cause is news: a wrong password after "refused", say.
+                    outage.began(str(error), retell=not self._clock.has_been_read())
                 self._clock.lost_touch()
                 sleep(_RECONNECT_AT_ONCE if connected else _RECONNECT_LATER)
                 self._read_inbox()
@@ -372,13 +392,17 @@ class Loop:
         return self._phase is Phase.STOPPED and not self._unrecorded()
 
     def _sign_on(self, store: Store) -> None:
-        if store.installation.superuser and not self._clock.offset:
-            log.warning("connected as a superuser, so every job runs as one; use an ordinary role")
+        if not self._clock.has_been_read():
+            if store.installation.superuser:
+                log.warning("connected as a superuser, so every job runs as one; use another role")
+            if retention := self._context.settings.retention:
+                store.set_retention(retention)
         self._context.installation = store.installation
         asked_at, known_ids = monotonic(), [firing.id for firing in self._unrecorded()]
         now = store.sign_on(self._heartbeat(), known_ids, self._claim_in_doubt)
         self._claim_in_doubt = None
-        self._clock.beaten(asked_at, now, now)
+        if self._clock.beaten(asked_at, now, now):
+            self._housekeeping.rewinding.request()
         # Before the first claim, or a daemon long dead would make its jobs overlap.
         self._report(self._housekeeping.close_dead_daemons(store))
         self._cycle(store)
@@ -425,11 +449,16 @@ class Loop:
         self._claim_in_doubt = None
 
         self._wakeups = wakeups = committed.wakeups
-        self._clock.beaten(asked_at, cycle.now, wakeups.clock)
+        stepped = self._clock.beaten(asked_at, cycle.now, wakeups.clock)
+        if stepped or any(group.at > cycle.now + WORTH_WAITING for group in cycle.due):
+            self._housekeeping.rewinding.request()
         self._outbox.committed(cycle, last_try=self._phase is Phase.STOPPED)
         # What we asked for and did not get is locked by someone else: do not spin on it.
-        asked_in_vain = wakeups.pending or any(room.action in wakeups.due for room in rooms)
-        self._claim_from = asked_at + RETRY_LOCKED if asked_in_vain and not plans else 0.0
+        got_some = plans or any(group.slow for group in cycle.due)
+        asked_in_vain = wakeups.pending or any(
+            Line(room.action, room.line) in wakeups.due for room in rooms
+        )
+        self._claim_from = asked_at + RETRY_LOCKED if asked_in_vain and not got_some else 0.0
         self._start(committed.started)
         if cycle.cancellations:
             self._tell_main(Cancellations(cycle.cancellations))
@@ -438,17 +467,35 @@ class Loop:
     def _rooms(self) -> list[Room]:
         if not self._may_claim():
             return []
-        actions = {*self._runners, *self._wakeups.due, *self._wakeups.next_at}
-        return [Room(action, size) for action in actions if (size := self._runner(action).room())]
+        lines = {action: {""} for action in (*self._runners, *self._wakeups.next_at)}
+        for due in self._due_lines():
+            lines.setdefault(due.action, {""}).add(due.line)
+        rooms = []
+        for action, names in lines.items():
+            runner = self._runner(action)
+            timeout = None if runner.handler.timeout == inf else runner.handler.timeout
+            sizes = runner.rooms(names)
+            rooms += [Room(action, line, size, timeout) for line, size in sizes.items() if size]
+        return rooms
+
+    def _due_lines(self) -> list[Line]:
+        running = self._phase is Phase.RUNNING
+        return [due for due in self._wakeups.due if running or due.line != SLOW_LINE]
 
     def _plans(self, cycle: OpenCycle) -> list[Plan]:
         if cycle.unusable or not self._may_claim():
             return []
         plans, until = [], monotonic() + self._context.settings.intervals.longest_planning
         for group in cycle.due:
-            plans.append(plan(group, cycle.now))
+            try:
+                if not group.slow:
+                    plans.append(plan(group, cycle.now))
+            except OSError as error:  # out of file descriptors, say: its jobs stay due
+                self._zone_files.began(str(error))
             if monotonic() > until:  # the rest are left for the next cycle
                 break
+        if plans and len(plans) == len(cycle.due):
+            self._zone_files.ended()
         return plans
 
     def _start(self, groups: list[StartedGroup]) -> None:
@@ -488,8 +535,9 @@ class Loop:
         times = [self._clock.beat_at, self._outbox.due_at(more_to_come=more_to_come)]
         if self._may_claim():
             times.append(self._next_occurrence())
-            due = map(self._runner, self._wakeups.due)
-            if self._wakeups.pending or any(runner.worth_claiming() for runner in due):
+            if self._wakeups.pending or any(
+                self._runner(due.action).worth_claiming(due.line) for due in self._due_lines()
+            ):
                 times.append(self._claim_from)
         return min(times)
 
@@ -504,7 +552,7 @@ class Loop:
         return self._clock.local(min(self._wakeups.next_at.values(), default=inf))
 
     def _may_claim(self) -> bool:
-        return self._phase is Phase.RUNNING
+        return self._phase in (Phase.RUNNING, Phase.DRAINING_LONG)
 
     def _runner(self, action: str) -> Runner:
         return self._runners.get(action, self._unhandled)
@@ -514,7 +562,14 @@ class Loop:
         return self._outbox.firings() + [firing for runner in runners for firing in runner.held]
 
     def _heartbeat(self) -> Heartbeat:
-        return Heartbeat(socket.gethostname(), os.getpid(), VERSION, self._clock.age(), self._links)
+        return Heartbeat(
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            version=VERSION,
+            age=self._clock.age(),
+            links=self._links,
+            draining=self._phase is not Phase.RUNNING,
+        )
 
     def _tell_observers(self, *, connected: bool) -> None:
         for observer in self._observers:
@@ -531,6 +586,7 @@ class Loop:
 # Start and stop
 
 _CONFIRM_CANCELLATIONS = _STORE_THE_REST = 3.0
+_LAST_WORDS = 2.0
 # A thread back from the network waits this long for the interpreter, at every call.
 _SWITCH_INTERVAL = 0.001
 # Collections during a burst find nothing, so they go by the clock rather than by allocations.
@@ -545,7 +601,9 @@ class Daemon:
         self.handlers = registry.load(settings.env)
         self.phase = Phase.RUNNING
         self._exit_code = 0
-        self._phase_ends_at = inf
+        self._told_to_stop = False
+        self._phase_began_at = self._drain_ends_at = inf
+        self._awaited: list[ClaimedFiring] = []  # what a long drain waits for
         self._second_at = self._collect_at = 0.0
         self._inbox: SimpleQueue[ToMain] = SimpleQueue()
         self._loop_inbox: Inbox[ToLoop] = Inbox()
@@ -558,8 +616,10 @@ class Daemon:
 
     def run(self, observers: Sequence[Observer] = ()) -> int:
         """Work until stopped, and return the exit code. Threads may remain: end with `leave`."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self.tell(Stop()))
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            under_nohup = number is signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+            if not under_nohup:
+                signal.signal(number, self._on_signal)
         threading.excepthook = self._thread_died
         sys.setswitchinterval(_SWITCH_INTERVAL)
         for handler in self.handlers.values():
@@ -581,17 +641,12 @@ class Daemon:
         return self._exit_code
 
     def _turn(self) -> None:
-        wake_at = min(self._watch.tick(), self._keep_the_second(), self._phase_ends_at)
+        wake_at = min(self._watch.tick(), self._keep_the_second())
         with suppress(Empty):
             self._receive(self._inbox.get(timeout=max(0, wake_at - monotonic())))
-        while self._phase_is_over():
-            self._enter(Phase(self.phase + 1))
-
-    def _phase_is_over(self) -> bool:
-        # A message may tell of firings that have just started.
-        if self.phase in (Phase.RUNNING, Phase.STOPPED) or not self._inbox.empty():
-            return False
-        return monotonic() >= self._phase_ends_at or not self._watch.in_flight()
+        # Not while there is a message: it may tell of firings that have just started.
+        while self._inbox.empty() and (phase := self._next_phase()):
+            self._enter(phase)
 
     def _receive(self, message: ToMain) -> None:
         match message:
@@ -599,29 +654,49 @@ class Daemon:
                 self._watch.add(firings)
             case Cancellations(operators):
                 self._watch.cancel_for_operators(operators)
-            case Stop():
-                self._phase_ends_at = 0.0
-                if self.phase is Phase.RUNNING:
-                    self._enter(Phase.DRAINING)
+            case Stop(insists):
+                self._drain(cut_short=insists and self._told_to_stop)
+                self._told_to_stop |= insists
             case Fatal(reason, drain):
                 if not self._exit_code:
                     log.critical("%s", reason)
                 self._exit_code = 1
-                phase = Phase.DRAINING if drain else Phase.CANCELLING
-                if self.phase < phase:
-                    self._enter(phase)
+                self._drain(cut_short=not drain)
+
+    def _drain(self, *, cut_short: bool) -> None:
+        if self.phase is Phase.RUNNING:
+            log.info("stopping; %d firings in flight", len(self._watch.in_flight()))
+            self._drain_ends_at = monotonic() + self.settings.drain
+            self._enter(Phase.DRAINING)
+        if cut_short:
+            self._drain_ends_at = 0.0
+
+    def _next_phase(self) -> Phase | None:
+        now = monotonic()
+        lasted = now - self._phase_began_at
+        match self.phase:
+            case Phase.DRAINING | Phase.DRAINING_LONG if now >= self._drain_ends_at:
+                return Phase.CANCELLING
+            case Phase.DRAINING | Phase.CANCELLING if not self._watch.in_flight():
+                return Phase.STOPPED
+            case Phase.DRAINING if lasted >= self.settings.intervals.long_drain:
+                return None if self._exit_code else Phase.DRAINING_LONG
+            case Phase.DRAINING_LONG if all(f.state not in IN_FLIGHT for f in self._awaited):
+                return Phase.DRAINING
+            case Phase.CANCELLING if lasted >= _CONFIRM_CANCELLATIONS:
+                return Phase.STOPPED
+        return None
 
     def _enter(self, phase: Phase) -> None:
-        if phase is Phase.STOPPED:
-            self._watch.give_up()
-        self.phase = phase
-        self._loop_inbox.put(phase)
-        if phase is Phase.DRAINING:
-            log.info("stopping; %d firings in flight", len(self._watch.in_flight()))
-            self._phase_ends_at = monotonic() + self.settings.drain
+        if phase is Phase.DRAINING_LONG:
+            log.info("still stopping; meanwhile firing the jobs that are known to be quick")
+            self._awaited = self._watch.in_flight()
         elif phase is Phase.CANCELLING:
             self._watch.cancel_all("shutdown")
-            self._phase_ends_at = monotonic() + _CONFIRM_CANCELLATIONS
+        elif phase is Phase.STOPPED:
+            self._watch.give_up()
+        self.phase, self._phase_began_at = phase, monotonic()
+        self._loop_inbox.put(phase)
 
     def _keep_the_second(self) -> float:
         """Do what is done once a second. Returns when that is next."""
@@ -635,6 +710,10 @@ class Daemon:
             gc.collect()
         return self._second_at
 
+    def _on_signal(self, number: int, _: object) -> None:
+        # A hang-up often comes twice, or beside SIGTERM, and must not cut the drain short.
+        self.tell(Stop(insists=number != signal.SIGHUP))
+
     def _thread_died(self, death: threading.ExceptHookArgs) -> None:
         name = death.thread.name if death.thread else ""
         log.critical("thread %r died", name, exc_info=death.exc_value)
@@ -644,8 +723,13 @@ class Daemon:
 
 def leave(code: int) -> NoReturn:
     """Exit at once: a stuck handler, or a thread that it started, must not hold the process."""
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
+
+    def flush() -> None:
+        logging.shutdown()
+        with suppress(OSError, ValueError, AttributeError):  # it may be closed, or None
+            sys.stdout.flush()
+
+    spawn("exit", flush).join(_LAST_WORDS)  # a pipe that nobody reads must not hold it either
     os._exit(code)
 
 

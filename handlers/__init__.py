@@ -28,6 +28,8 @@ __all__ = [
     "Unknown",
 ]
 
+_LARGEST_COUNT = 2**31 - 1  # that its column holds
+
 
 class Firing:
     """What a handler is told. docs/handlers.md has the meaning of each attribute."""
@@ -53,6 +55,14 @@ class Firing:
     @progress.setter
     def progress(self, progress: object) -> None:
         self._claimed.progress = progress
+
+    @property
+    def warnings(self) -> int:
+        return self._claimed.warnings
+
+    @warnings.setter
+    def warnings(self, count: int) -> None:
+        self._claimed.warnings = max(0, min(int(count), _LARGEST_COUNT))
 
 
 class BaseHandler:

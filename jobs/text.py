@@ -11,14 +11,14 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def storable(text: str) -> str:
-    """Text that PostgreSQL can store, in at most RECORD_BYTES."""
-    if len(text) <= RECORD_BYTES and text.isascii() and "\0" not in text:
+def storable(text: str, most_bytes: int = RECORD_BYTES) -> str:
+    """Text that PostgreSQL can store."""
+    if len(text) <= most_bytes and text.isascii() and "\0" not in text:
         return text
-    data = _UNSTORABLE.sub("\ufffd", text[: RECORD_BYTES + 1]).encode()
-    if len(data) <= RECORD_BYTES:
+    data = _UNSTORABLE.sub("\ufffd", text[: most_bytes + 1]).encode()
+    if len(data) <= most_bytes:
         return data.decode()
-    return data[: RECORD_BYTES - len(_CUT)].decode(errors="ignore") + _CUT
+    return data[: most_bytes - len(_CUT)].decode(errors="ignore") + _CUT
 
 
 def printable(text: str) -> str:

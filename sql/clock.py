@@ -6,6 +6,8 @@ from time import monotonic
 
 # A larger change of the difference between the two clocks is a step, and no drift.
 _STEP = 1.0
+# A job that was planned by a clock no further ahead than this simply waits for it.
+WORTH_WAITING = 30.0
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,9 @@ class Intervals:
     silence: float = 15.0
     # A later ALTER ROLE reaches only new sessions.
     connection_age: float = 50.0
+    # A drain that has lasted this long goes on firing the jobs that are known to be quick.
+    long_drain: float = 30.0
+    between_zone_checks: float = 60.0
 
     @property
     def heartbeat(self) -> float:
@@ -57,6 +62,9 @@ class Clock:
     def age(self) -> float:
         return monotonic() - self._started_at
 
+    def has_been_read(self) -> bool:
+        return bool(self.offset)
+
     def local(self, database_time: float) -> float:
         return database_time - self.offset
 
@@ -73,11 +81,14 @@ class Clock:
     def lost_touch(self) -> None:
         self._trusted_from = inf
 
-    def beaten(self, asked_at: float, first_reading: float, last_reading: float) -> None:
-        """After a heartbeat. The clock was read once after `asked_at`, and once before now."""
+    def beaten(self, asked_at: float, first_reading: float, last_reading: float) -> bool:
+        """After a heartbeat. The clock was read once after `asked_at`, and once before now.
+
+        Returns whether it has been stepped.
+        """
         now = monotonic()
         offset = min(max(self.offset, last_reading - now), first_reading - asked_at)
-        stepped = self.offset and abs(offset - self.offset) > _STEP
+        stepped = self.has_been_read() and abs(offset - self.offset) > _STEP
         lapsed = now >= self.lease.until
         if stepped or lapsed or self._trusted_from == inf:
             self._trusted_from = now + self._intervals.silence
@@ -86,3 +97,4 @@ class Clock:
         self.lease.until = asked_at + self._intervals.lease
         self.offset = offset
         self.beat_at = asked_at + self._intervals.heartbeat
+        return stepped

@@ -1,38 +1,56 @@
 """What the loop does to the database between its cycles, in small steps."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from time import monotonic
 
 from jobs.durations import DAY, MINUTE
 from sql.clock import Clock, Intervals
+from sql.replanning import Sweep, ZoneWatch
 from sql.store.cycle import Outcome
 from sql.store.daemon import Store
 
-# No step of pruning starts this shortly before an occurrence.
-_PRUNING_STEP = 0.03
-# The rest after a step, as a multiple of its length.
+# No step starts this shortly before an occurrence.
+_LENGTH_OF_A_STEP = 0.03
+# The rest after a step of pruning, as a multiple of its length.
 _REST_WHEN_IDLE, _REST_WHEN_BUSY = 1, 4
 _PRUNINGS_PER_RETENTION = 10
 
 
 class Housekeeping:
-    def __init__(self, clock: Clock, intervals: Intervals, retention: float) -> None:
-        self._clock, self._intervals, self._retention = clock, intervals, retention
-        self._liveness_at = self._prune_at = 0.0
-        self._pruned_to = 0
-        self._start_over_at = monotonic() + min(retention, DAY)
+    def __init__(
+        self, clock: Clock, intervals: Intervals, forget_zones: Callable[[], None]
+    ) -> None:
+        self._clock, self._intervals = clock, intervals
+        self._liveness_at = self._not_before = 0.0
+        self._pruning = _Pruning()
+        # For jobs that were planned by a clock that was ahead, perhaps before this daemon started.
+        self.rewinding = Sweep(Store.rewind_jobs)
+        self.rewinding.request()
+        rezoning = Sweep(Store.rezone_jobs)
+        zones = ZoneWatch(intervals.between_zone_checks, forget_zones, rezoning)
+        self._chores: tuple[_Pruning | Sweep | ZoneWatch, ...] = (
+            self._pruning,
+            self.rewinding,
+            zones,
+            rezoning,
+        )
 
     def due_at(self) -> float:
-        return min(self._liveness_at, self._prune_at)
+        chore_at = min(chore.due_at for chore in self._chores)
+        return min(self._liveness_at, max(chore_at, self._not_before))
 
     def step(self, store: Store, *, free_until: float, busy: bool) -> list[Outcome]:
-        """Do what is due. Returns the firings that this has closed."""
+        """Do some of what is due. Returns the firings that this has closed."""
         now = monotonic()
         closed = self.close_dead_daemons(store) if now >= self._liveness_at else []
-        if now >= self._prune_at:
-            if free_until < now + _PRUNING_STEP:
-                self._prune_at = now + _PRUNING_STEP
+        chore = min(self._chores, key=attrgetter("due_at"))
+        if now >= max(chore.due_at, self._not_before):
+            if free_until < now + _LENGTH_OF_A_STEP:
+                self._not_before = now + _LENGTH_OF_A_STEP
             else:
-                self._prune(store, busy)
+                self._pruning.loop_is_busy = busy
+                chore.step(store)
         return closed
 
     def close_dead_daemons(self, store: Store) -> list[Outcome]:
@@ -44,13 +62,25 @@ class Housekeeping:
             return store.close_dead_daemons(silent, silence)
         return []
 
-    def _prune(self, store: Store, busy: bool) -> None:
+
+class _Pruning:
+    def __init__(self) -> None:
+        self.due_at = 0.0
+        self.loop_is_busy = False
+        self._after_id = 0
+        self._started_over_at = monotonic()
+
+    def step(self, store: Store) -> None:
         began = monotonic()
-        pruned = store.prune(self._pruned_to, self._retention)
-        self._pruned_to, now = pruned.after_id, monotonic()
+        retention = store.retention()  # each time, since another daemon may have set it
+        pruned = store.prune(self._after_id, retention)
+        self._after_id, now = pruned.after_id, monotonic()
         if pruned.more:
-            self._prune_at = now + (now - began) * (_REST_WHEN_BUSY if busy else _REST_WHEN_IDLE)
+            rest = _REST_WHEN_BUSY if self.loop_is_busy else _REST_WHEN_IDLE
+            self.due_at = now + (now - began) * rest
             return
-        self._prune_at = now + min(self._retention / _PRUNINGS_PER_RETENTION, MINUTE)
-        if now >= self._start_over_at:  # for those that were kept as a job's latest
-            self._pruned_to, self._start_over_at = 0, now + min(self._retention, DAY)
+        self.due_at = now + min(retention / _PRUNINGS_PER_RETENTION, MINUTE)
+        if now >= self._started_over_at + min(retention, DAY):
+            # For those that were kept as a job's latest.
+            self._after_id, self._started_over_at = 0, now
+            store.prune_fired_early()

@@ -17,6 +17,7 @@ import psycopg
 from psycopg import pq
 from psycopg.pq.abc import PGresult
 
+from jobs.text import RECORD_BYTES
 from sql import QUERIES, connect
 
 # Called while a session waits for the server. It may raise, to give up on the connection.
@@ -47,6 +48,11 @@ _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 class Rejected(psycopg.Error):
     """The server answered with an error, and the session lives on."""
+
+    @property
+    def may_follow_a_commit(self) -> bool:
+        """A cancel that lands during COMMIT is raised after it if the statement is logged."""
+        return self.sqlstate == psycopg.errors.QueryCanceled.sqlstate
 
 
 def deadline(seconds: float = _BRIEF) -> WhileWaiting:
@@ -92,7 +98,7 @@ def _template(name: str) -> _Template:
 
 
 class Session:
-    def __init__(self, url: str, name: str, **overrides: str | None) -> None:
+    def __init__(self, url: str, name: str, **overrides: Any) -> None:
         self.name = name
         self.conn = connect(url, name, **overrides)
         self.pgconn = self.conn.pgconn
@@ -125,7 +131,12 @@ class Session:
         self._prepared.update(names)
 
     def ask(self, query: Query, while_waiting: WhileWaiting) -> Any:
-        self.run([query], while_waiting)
+        """Run one query, outside a transaction. If it has answered, it has committed."""
+        try:
+            self.run([query], while_waiting)
+        except Rejected:
+            if query.answer is None:
+                raise
         return query.answer
 
     def run(self, queries: Sequence[Query], while_waiting: WhileWaiting) -> None:
@@ -148,13 +159,15 @@ class Session:
         if not rows:
             pgconn.set_single_row_mode()
         self._flush(while_waiting)
-        error = None
+        failure = None
         while True:
             try:
                 while pgconn.is_busy():
                     self._read(while_waiting)
-            except psycopg.OperationalError as lost:
-                raise error or lost from None
+            except psycopg.OperationalError:
+                if failure is None:
+                    raise
+                break
             result = pgconn.get_result()
             if result is None:
                 break
@@ -162,7 +175,7 @@ class Session:
             if status == _ROW:
                 continue
             if status == _FAILED:
-                error = error or self._error(result)
+                failure = failure or result
             elif status == _COPY_OUT:
                 self._discard_copy(while_waiting)
             elif status == _COPY_IN:
@@ -170,8 +183,8 @@ class Session:
                 self._flush(while_waiting)
             else:
                 yield result
-        if error:
-            raise error
+        if failure is not None:
+            raise self._error(failure)
 
     def discard(self) -> bool:
         """Leave nothing of its past in the session. Returns whether that worked.
@@ -238,15 +251,17 @@ class Session:
         return bytes(self._escape(text.encode(self._encoding, errors)))
 
     def _text(self, value: bytes) -> str:
-        return value.decode(self._encoding, "replace")
+        """No more than a record keeps, and enough for it to be marked as cut."""
+        return value[: RECORD_BYTES + 1].decode(self._encoding, "replace")
 
     def _error(self, result: PGresult) -> psycopg.Error:
-        text = self.message(result)
-        if state := result.error_field(_Field.SQLSTATE):
-            text = f"{state.decode()}: {text}"
-        if result.error_field(_Field.SEVERITY_NONLOCALIZED) == b"ERROR":
-            return Rejected(text)
-        return psycopg.OperationalError(text)
+        sqlstate = (result.error_field(_Field.SQLSTATE) or b"").decode()
+        text = f"{sqlstate}: {self.message(result)}" if sqlstate else self.message(result)
+        is_error = result.error_field(_Field.SEVERITY_NONLOCALIZED) == b"ERROR"
+        error = Rejected(text) if is_error else psycopg.OperationalError(text)
+        error.sqlstate = sqlstate
+        result.clear()  # it may be huge, and the error's traceback keeps it alive
+        return error
 
     def _discard_copy(self, while_waiting: WhileWaiting) -> None:
         while True:

@@ -79,12 +79,14 @@ class ClaimedFiring:
         "error",
         "id",
         "job_name",
+        "line",
         "on_cancel",
         "payload_text",
         "progress",
         "since",
         "state",
         "status",
+        "warnings",
     )
     # Its outcome, once it has ended.
     status: str
@@ -106,6 +108,8 @@ class ClaimedFiring:
         self.on_cancel: Callable[[ClaimedFiring], None] | None = None
         self.cancelled = ""  # by whom
         self.progress: object = ""
+        self.warnings = 0
+        self.line = ""  # where it is to wait if it is handed back
 
     def take_up(self) -> bool:
         """For a worker: whether it is still to be prepared."""

@@ -17,8 +17,8 @@ class WaitingLines:
     The first of each line tries again now and then, and whenever a firing has ended.
     """
 
-    def __init__(self, retry: Callable[[ClaimedFiring], None]) -> None:
-        self._retry = retry
+    def __init__(self, longest: int, retry: Callable[[ClaimedFiring], None]) -> None:
+        self._longest, self._retry = longest, retry
         self._lines: dict[str, list[ClaimedFiring]] = {}
         self.retry_at = inf
 
@@ -29,7 +29,11 @@ class WaitingLines:
         return line in self._lines
 
     def join(self, firing: ClaimedFiring, line: str) -> None:
-        if firing.state is PREPARING:
+        """Beyond `longest` it waits in the database. Nothing is claimed while line "" has any."""
+        if line and len(self._lines.get(line, ())) >= self._longest:
+            firing.line = line
+            firing.hand_back("skipped", "what it needs was not free in time")
+        elif firing.state is PREPARING:
             insort(self._lines.setdefault(line, []), firing, key=attrgetter("since"))
             self.retry_at = min(self.retry_at, monotonic() + _RETRY_EVERY)
 

@@ -9,11 +9,13 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from handlers.framework.log_stream import LogStream
 from jobs.text import one_line, printable
 from sql.store.cycle import Outcome
 
 log = logging.getLogger("scheduler")
 
+_STDERR = 2
 _LINES_PER_BATCH = 20
 _ERROR_CHARACTERS = 500
 _PRIORITIES = {"critical": syslog.LOG_CRIT, "error": syslog.LOG_ERR, "warning": syslog.LOG_WARNING}
@@ -28,6 +30,8 @@ def log_outcomes(outcomes: Sequence[Outcome]) -> None:
     for outcome in outcomes:
         level = logging.INFO if outcome.status == "succeeded" else logging.WARNING
         line = f"{outcome.job_name}: firing {outcome.id} {outcome.status}"
+        if outcome.warnings:
+            line += f", warnings: {outcome.warnings}"
         if outcome.error:
             line += f": {outcome.error[:_ERROR_CHARACTERS]}"
         fields = {
@@ -46,10 +50,10 @@ class Outage:
         self._server = server
         self._causes: set[str] = set()
 
-    def began(self, cause: str, *, retell: bool = False) -> None:
+    def began(self, cause: str, *, retell: bool = False, state: str = "is unavailable") -> None:
         cause = one_line(cause)
         if not self._causes or (retell and cause not in self._causes):
-            log.error("%s is unavailable, waiting for it: %s", self._server, cause)
+            log.error("%s %s, waiting for it: %s", self._server, state, cause)
             self._causes.add(cause)
 
     def ended(self) -> None:
@@ -76,9 +80,13 @@ class _Lines(logging.Formatter):
 
 def start_logging(style: str) -> None:
     """Log to stderr, one line per event. `style` is text or json."""
-    stderr = os.fstat(sys.stderr.fileno())
+    # A standard stream that was closed would pass its number on to a server's connection.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    stderr = os.fstat(_STDERR)
     if style == "text" and os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}":
         style = "journal"
-    stream = logging.StreamHandler()
+    stream = LogStream(_STDERR) if sys.stderr else logging.NullHandler()
     stream.setFormatter(_Lines(style))
     logging.basicConfig(level=logging.INFO, handlers=[stream], force=True)

@@ -46,7 +46,9 @@ class Outbox:
         return Changes(
             outcomes=[_outcome(firing, clock_offset) for firing in self.ended],
             notes=list(self._notes.values()),
-            hand_backs=[HandBack(firing.id, firing.job_name) for firing in self._handed_back],
+            hand_backs=[
+                HandBack(firing.id, firing.job_name, firing.line) for firing in self._handed_back
+            ],
         )
 
     def committed(self, cycle: OpenCycle, *, last_try: bool) -> None:
@@ -79,4 +81,5 @@ def _outcome(firing: ClaimedFiring, clock_offset: float) -> Outcome:
         firing.claim.occurrence,
         started_us,
         ended_us,
+        firing.warnings,
     )

@@ -1,6 +1,6 @@
 """How the loop hands firings to a handler, and knows how many more it has room for."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 from math import inf
@@ -12,8 +12,9 @@ from sql.clock import Clock
 from sql.store.cycle import StartedGroup
 from sql.store.daemon import BATCH
 
-# The most messages of one type that may wait for their outcome.
+# The most messages of one sender that may wait for their outcome.
 _MESSAGES_IN_FLIGHT = 10_000
+_STALLED_AFTER = 0.25
 
 
 class Runner:
@@ -49,13 +50,13 @@ class Runner:
         self.held.update(firings)
         return firings
 
-    def room(self) -> int:
-        """How many more firings could start promptly."""
+    def rooms(self, lines: Collection[str]) -> dict[str, int]:
+        """How many more firings of each line could start promptly."""
         raise NotImplementedError
 
-    def worth_claiming(self) -> bool:
+    def worth_claiming(self, line: str) -> bool:
         """Whether a claim is worth its round trips now, rather than a larger one in a moment."""
-        return self.room() > 0
+        return self.rooms([line])[line] > 0
 
     def start(self, firings: list[ClaimedFiring]) -> None:
         """Does not block."""
@@ -67,12 +68,31 @@ class Runner:
 
 
 class BatchRunner(Runner):
+    """Each sender has a capacity and a line of its own.
+
+    Which sender a job needs is known only once it is claimed. So while one is full for a moment,
+    nothing is claimed; once it has stalled, its firings are handed back into its line.
+    """
+
     handler: BatchHandler
 
-    def room(self) -> int:
-        if not all(sender.accepting() for sender in self.handler.senders()):
-            return 0
-        return min(BATCH, _MESSAGES_IN_FLIGHT - len(self.held))
+    def __init__(self, handler: BatchHandler) -> None:
+        super().__init__(handler)
+        self._lines = {sender: type(sender).__name__ for sender in handler.senders()}
+        self._in_flight: Counter[str] = Counter()
+        self._full_since: dict[str, float] = {}
+
+    def rooms(self, lines: Collection[str]) -> dict[str, int]:
+        free = {}
+        for sender, line in self._lines.items():
+            room = _MESSAGES_IN_FLIGHT - self._in_flight[line] if sender.accepting() else 0
+            free[line] = max(0, min(BATCH, room))
+            if free[line]:
+                self._full_since.pop(line, None)
+            else:
+                self._full_since.setdefault(line, monotonic())
+        for_any = min((room for line, room in free.items() if not self._stalled(line)), default=0)
+        return {line: free.get(line, for_any) for line in lines}
 
     def start(self, firings: list[ClaimedFiring]) -> None:
         batches: dict[Sender, dict[ClaimedFiring, object]] = defaultdict(dict)
@@ -84,7 +104,23 @@ class BatchRunner(Runner):
                 firing.fail(error)
             firing.payload_text = ""  # so that one that waits for its answer holds little memory
         for sender, batch in batches.items():
-            sender.send(batch)
+            line = self._lines[sender]
+            self._in_flight[line] += len(batch)
+            for firing in batch:
+                firing.line = line
+            if self._stalled(line):
+                for firing in batch:
+                    firing.hand_back("skipped", "too many messages were waiting for an answer")
+            else:
+                sender.send(batch)
+
+    def release(self, firing: ClaimedFiring) -> None:
+        self.held.discard(firing)
+        if firing.line:
+            self._in_flight[firing.line] -= 1
+
+    def _stalled(self, line: str) -> bool:
+        return monotonic() - self._full_since.get(line, inf) > _STALLED_AFTER
 
 
 class Unhandled(Runner):
@@ -94,8 +130,8 @@ class Unhandled(Runner):
         super().__init__(BaseHandler())
         self._known = known
 
-    def room(self) -> int:
-        return BATCH
+    def rooms(self, lines: Collection[str]) -> dict[str, int]:
+        return dict.fromkeys(lines, BATCH)
 
     def start(self, firings: list[ClaimedFiring]) -> None:
         error = registry.cannot_perform(firings[0].claim.action, self._known)

@@ -7,7 +7,7 @@ from typing import Self
 
 from jobs.durations import parse_duration
 from jobs.errors import BadInput
-from sql import conninfo
+from sql import connecting
 from sql.clock import Intervals
 
 _MOST_WORKERS = 1000
@@ -19,7 +19,7 @@ class Settings:
     database_url: str
     workers: int
     drain: float
-    retention: float
+    retention: float | None  # None: as it is stored
     log_format: str
     intervals: Intervals
 
@@ -30,13 +30,13 @@ class Settings:
         def given(name: str) -> str:
             return env.get(f"SCHEDULER_{name}", "").strip()
 
-        conninfo(given("DATABASE_URL"))
+        connecting.parameters(given("DATABASE_URL"))
         return cls(
             env=env,
             database_url=given("DATABASE_URL"),
             workers=_workers(given("WORKERS") or "32"),
             drain=_drain(given("DRAIN") or "30s"),
-            retention=_retention(given("RETENTION") or "30d"),
+            retention=_retention(given("RETENTION")) if given("RETENTION") else None,
             log_format=_log_format(given("LOG_FORMAT") or "text"),
             intervals=intervals or Intervals(),
         )

@@ -1,17 +1,18 @@
 """The daemon's life cycle, and what it tells those who watch it."""
 
 from collections.abc import Mapping, Sequence
-from enum import IntEnum, auto
+from enum import Enum, auto
 from typing import NamedTuple
 
 from sql.store.cycle import Outcome
 
 
-class Phase(IntEnum):
+class Phase(Enum):
     """Only the main thread changes it."""
 
     RUNNING = auto()
     DRAINING = auto()  # it claims nothing more, and waits for the firings in flight
+    DRAINING_LONG = auto()  # it still waits, and meanwhile fires what is known to be quick
     CANCELLING = auto()
     STOPPED = auto()  # every firing has ended; the loop stores what is left
 

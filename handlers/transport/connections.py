@@ -10,13 +10,15 @@ from time import monotonic, sleep
 from typing import NamedTuple
 
 import psycopg
+from psycopg.errors import TooManyConnections
 
 from handlers import Busy, Context, Failed
 from handlers.framework.log import log
 from handlers.framework.threads import spawn
 from jobs.text import one_line
+from sql.connecting import CannotConnect
 from sql.session import Session, WhileWaiting
-from sql.store.statements import CHECK_FOR_LOST_CLIENT
+from sql.store.statements import set_up_behind_pooler
 
 _MAX_IDLE = 3.0  # DROP DATABASE waits 5 s for an idle connection
 _IDLE_IN_A_SHORTAGE = 0.05
@@ -25,18 +27,20 @@ _OPENING_AT_ONCE = 4
 _RETRY_REFUSED = 0.2
 _RECENT = 1.0  # how long a refusal, or a firing's wish for a connection, counts
 _POOLER_SILENCE = 1.0  # a new connection that gets no answer for this long has found no backend
-# As a start-up option, it outlasts DISCARD ALL.
-_OPTIONS = "".join(f" -c {name}={value}" for name, value in CHECK_FOR_LOST_CLIENT.items())
-# libpq gives no SQLSTATE for a refused connection. These are PostgreSQL's and PgBouncer's words.
-_NO_SLOT = re.compile(
-    "too many clients|too many connections|connection slots|no more connections|query_wait_timeout"
+# A pooler has no SQLSTATE for a shortage, but its words are always English.
+_POOLER_IS_FULL = re.compile(
+    "too many (clients|connections)|connection slots|no more connections|query_wait_timeout"
+    "|max(imum)? (number of )?client|client connections exceeded|connection from the pool",
+    re.IGNORECASE,
 )
+# The function of the server that keeps a database's own limit.
+_DATABASE_LIMIT = "CheckMyDatabase"
 
 
 @dataclass(eq=False)
 class Purpose:
     name: str  # ends the session's application_name
-    set_up: Callable[[Session, WhileWaiting], None]
+    set_up: Callable[[Session, WhileWaiting], None] | None = None
 
 
 class Use(NamedTuple):
@@ -119,6 +123,12 @@ class Connections:
             while len(ready) + self._opening[use] < wanted and not self._full():
                 self._start_opening(use)
 
+    def apply_settings(self, session: Session, while_waiting: WhileWaiting) -> None:
+        """Those that a new or discarded session lacks behind a pooler."""
+        installation = self._context.installation
+        if installation.options is None:
+            set_up_behind_pooler(session, installation.session_settings, while_waiting)
+
     def _tidy(self) -> None:
         now = monotonic()
         with self._lock:
@@ -127,7 +137,7 @@ class Connections:
                 for use in [use for use, at in times.items() if now - at > self._max_age]:
                     del times[use]
 
-    # The rest, but for _connect and _while_kept_waiting, is called with the lock held.
+    # The rest, up to _connect, is called with the lock held.
 
     def _wait(self, use: Use) -> Session:
         asked_at = monotonic()
@@ -186,9 +196,11 @@ class Connections:
         try:
             session = self._new_session(use)
         except (psycopg.Error, OSError, UnicodeError) as error:
-            if _NO_SLOT.search(str(error)):
+            refusals = error.refusals if isinstance(error, CannotConnect) else ()
+            no_slot = any(refusal.sqlstate == TooManyConnections.sqlstate for refusal in refusals)
+            if no_slot or _POOLER_IS_FULL.search(str(error)):
                 # Another database's own limit is no reason to hold back the jobs of this one.
-                own_limit = bool(use.database) and "for database" in str(error)
+                own_limit = use.database and any(r.routine == _DATABASE_LIMIT for r in refusals)
                 self._refuse(use, str(error), ours_count=not own_limit)
                 sleep(_RETRY_REFUSED)
             else:
@@ -207,14 +219,21 @@ class Connections:
     def _new_session(self, use: Use) -> Session:
         context = self._context
         options = context.installation.options
+        if options is not None:  # as start-up options, they outlast DISCARD ALL
+            for name, value in context.installation.session_settings.items():
+                options += f" -c {name}={value}"
         session = Session(
             context.settings.database_url,
             f"scheduler {context.daemon} {use.purpose.name}",
             dbname=use.database,
-            options=None if options is None else options + _OPTIONS,
+            options=options,
+            **context.installation.server,
         )
         try:
-            use.purpose.set_up(session, self._while_kept_waiting(use))
+            while_waiting = self._while_kept_waiting(use)
+            self.apply_settings(session, while_waiting)
+            if use.purpose.set_up:
+                use.purpose.set_up(session, while_waiting)
         except BaseException:
             session.close()
             raise

@@ -54,8 +54,13 @@ BEGIN
                 planned_from = CASE WHEN rescheduled THEN clock_timestamp() ELSE planned_from END,
                 pending = CASE WHEN rescheduled THEN j.active ELSE pending END,
                 next_at = CASE WHEN NOT rescheduled THEN next_at END,
-                invalid = CASE WHEN NOT rescheduled THEN invalid END
+                invalid = CASE WHEN NOT rescheduled THEN invalid END,
+                line = ''
             WHERE name = j.name;
+            -- It may no longer need what it was waiting for.
+            UPDATE scheduler.request SET line = '' WHERE id = ANY (ARRAY(
+                SELECT id FROM scheduler.request WHERE job_name = j.name AND line <> ''
+                FOR UPDATE SKIP LOCKED));
         END $$
     $create$, fields, fields_of_j);
 

@@ -9,7 +9,9 @@ CREATE TABLE scheduler.setting (
     single      boolean PRIMARY KEY DEFAULT true CHECK (single),
     retention   interval NOT NULL,
     -- The date of the newest time zone rules that the jobs' next occurrences were computed with.
-    zones_dated timestamptz
+    zones_dated timestamptz,
+    -- No firing that ended after this has been pruned.
+    pruned_until timestamptz NOT NULL DEFAULT now()
 );
 -- Until now only the daemons knew the retention. History that the default would have deleted shows
 -- that one was given a longer one, and must outlive the start of a daemon that is not.
@@ -22,3 +24,19 @@ SELECT interval '30 days' + coalesce((
       AND (SELECT true FROM scheduler.finished later
            WHERE later.job_name = f.job_name AND later.id > f.id LIMIT 1)
     ORDER BY f.id LIMIT 1), '0');
+
+-- A job that was handed back because what it needs was full waits in a line named for that, until
+-- its next claim. So it hides no other job of its type.
+ALTER TABLE scheduler.job ADD COLUMN line text COLLATE "C" NOT NULL DEFAULT '';
+ALTER TABLE scheduler.request ADD COLUMN line text COLLATE "C" NOT NULL DEFAULT '';
+DROP INDEX scheduler.job_due, scheduler.request_due;
+-- For "lock_due" and "next_wakeups".
+CREATE INDEX job_due ON scheduler.job (action, line, next_at) WHERE next_at IS NOT NULL;
+CREATE INDEX request_due ON scheduler.request (action, line, id);
+
+-- Occurrences that were fired by a clock that was ahead. When their time comes, they are passed over.
+CREATE TABLE scheduler.fired_early (
+    scheduled_for timestamptz NOT NULL,
+    job_name      text COLLATE "C" NOT NULL,
+    PRIMARY KEY (scheduled_for, job_name)
+);

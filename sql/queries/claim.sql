@@ -2,28 +2,32 @@
 -- docs/architecture.md explains the form that the loop's queries must keep.
 
 -- name: lock_due
--- Locks what is to be claimed: per action type the oldest due jobs and requests that there is room
+-- Locks what is to be claimed: per line the oldest due jobs and requests that there is room
 -- for, and besides those the pending jobs. Jobs that share a schedule and an instant come as one
 -- group, for the daemon to compute their next occurrence once.
 WITH locked AS (
-    SELECT d.*
-    FROM json_to_recordset(%(rooms)s::json) AS room(action text, size integer), LATERAL (
+    SELECT d.*, CASE WHEN %(quick_within)s::interval IS NULL THEN false
+                     ELSE NOT scheduler.known_quick(d.name, make_interval(secs => room.usual_timeout),
+                                                    %(quick_within)s::interval) END AS slow
+    FROM json_to_recordset(%(rooms)s::json)
+         AS room(action text, line text, size integer, usual_timeout float8), LATERAL (
         SELECT *, sum(payload_size) OVER (ORDER BY at ROWS UNBOUNDED PRECEDING) - payload_size
                   AS bytes_before
         FROM (
             SELECT * FROM (
-                SELECT j.ctid AS job, j.schedule, j.timezone, greatest(j.next_at, 'epoch') AS at,
-                       NULL::bigint AS request, j.payload_size
+                SELECT j.ctid AS job, j.name, j.schedule, j.timezone, j.payload_size,
+                       greatest(j.next_at, 'epoch') AS at, NULL::bigint AS request
                 FROM scheduler.job j
-                WHERE j.action = room.action AND j.next_at <= now() AND (SELECT scheduler.may_claim())
+                WHERE j.action = room.action AND j.line = room.line AND j.next_at <= now()
+                  AND (SELECT scheduler.may_claim())
                 ORDER BY j.next_at LIMIT room.size FOR NO KEY UPDATE SKIP LOCKED) scheduled
             UNION ALL
             SELECT * FROM (
-                SELECT j.job, j.schedule, j.timezone, r.requested_at, r.id, j.payload_size
+                SELECT j.job, r.job_name, j.schedule, j.timezone, j.payload_size, r.requested_at, r.id
                 FROM scheduler.request r, LATERAL (
                     SELECT ctid AS job, schedule, timezone, payload_size FROM scheduler.job
                     WHERE name = r.job_name LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j
-                WHERE r.action = room.action
+                WHERE r.action = room.action AND r.line = room.line
                 ORDER BY r.id LIMIT room.size FOR UPDATE OF r SKIP LOCKED) manual
         ) AS waiting
         ORDER BY at LIMIT room.size) d
@@ -36,11 +40,11 @@ WITH locked AS (
 )
 SELECT json_agg(due_group)
 FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, date_part('epoch', at) AS at, request,
-             false AS pending, NULL::float8 AS last_claimed
-      FROM locked GROUP BY schedule, timezone, locked.at, request
+             false AS pending, NULL::float8 AS last_claimed, slow
+      FROM locked GROUP BY schedule, timezone, locked.at, request, slow
       UNION ALL
       SELECT array_agg(job)::text, schedule, timezone, date_part('epoch', at), NULL,
-             true, date_part('epoch', last_claimed)
+             true, date_part('epoch', last_claimed), false
       FROM pending GROUP BY schedule, timezone, at, last_claimed) AS due_group;
 
 -- name: claim
@@ -54,7 +58,7 @@ WITH plan AS MATERIALIZED (
         invalid text, lapsed boolean)
 ), moved AS (
     UPDATE scheduler.job j
-    SET next_at = p.next_at, pending = false, invalid = p.invalid,
+    SET next_at = p.next_at, pending = false, invalid = p.invalid, line = '',
         last_claimed = CASE WHEN p.invalid IS NULL AND p.occurrence IS NOT NULL
                             THEN p.occurrence ELSE j.last_claimed END
     FROM plan p, unnest(p.jobs) AS job
@@ -79,7 +83,12 @@ WITH plan AS MATERIALIZED (
                 THEN (SELECT format('overlap: firing %%s was still running', r.id)
                       FROM scheduler.running r WHERE r.job_name = c.name LIMIT 1)
            END AS refusal
-    FROM (TABLE moved UNION ALL TABLE manual) c WHERE occurrence IS NOT NULL
+    FROM (TABLE moved UNION ALL TABLE manual) c
+    WHERE occurrence IS NOT NULL
+      -- One that a wrong clock has fired early has its record already. Mostly there are none.
+      AND ((SELECT min(scheduled_for) FROM scheduler.fired_early) IS NULL OR request IS NOT NULL
+           OR (SELECT true FROM scheduler.fired_early e
+               WHERE e.scheduled_for = c.occurrence AND e.job_name = c.name) IS NULL)
 ), overlapping AS (
     -- Requests for a job that starts in this very claim.
     SELECT id FROM (
@@ -112,32 +121,47 @@ SELECT json_build_object(
               FROM starting s
               GROUP BY s.action, s.occurrence, s.request IS NOT NULL, s.timeout, s.grace) AS alike));
 
+-- name: set_aside
+-- Moves locked jobs and requests to another line, unclaimed.
+WITH groups AS MATERIALIZED (
+    SELECT jobs::tid[], request FROM json_to_recordset(%(groups)s::json) AS g(jobs text, request bigint)
+), requests AS (
+    UPDATE scheduler.request SET line = %(line)s::text WHERE id = ANY (ARRAY(SELECT request FROM groups))
+)
+UPDATE scheduler.job j SET line = %(line)s::text
+FROM groups g, unnest(g.jobs) AS job WHERE j.ctid = job AND g.request IS NULL;
+
 -- name: next_wakeups
--- Per action type: whether something was due already at the claim, and its next occurrence.
--- The recursion visits one index entry per type, however many jobs there are.
+-- The lines that had something due already at the claim, and each action type's next occurrence.
+-- The recursion visits one index entry per line, however many jobs there are.
 WITH RECURSIVE scheduled AS (
-    (SELECT action, next_at FROM scheduler.job
+    (SELECT action, line, next_at FROM scheduler.job
      WHERE next_at IS NOT NULL AND (SELECT frozen_at IS NULL FROM scheduler.installation)
-     ORDER BY action, next_at LIMIT 1)
+     ORDER BY action, line, next_at LIMIT 1)
     UNION ALL
     SELECT n.* FROM scheduled s, LATERAL (
-        SELECT action, next_at FROM scheduler.job WHERE next_at IS NOT NULL AND action > s.action
-        ORDER BY action, next_at LIMIT 1) n
+        SELECT action, line, next_at FROM scheduler.job
+        WHERE next_at IS NOT NULL AND (action, line) > (s.action, s.line)
+        ORDER BY action, line, next_at LIMIT 1) n
 ), requested AS (
-    SELECT min(action) AS action FROM scheduler.request
+    (SELECT action, line FROM scheduler.request ORDER BY action, line LIMIT 1)
     UNION ALL
-    SELECT (SELECT min(action) FROM scheduler.request WHERE action > r.action)
-    FROM requested r WHERE r.action IS NOT NULL
+    SELECT n.* FROM requested r, LATERAL (
+        SELECT action, line FROM scheduler.request WHERE (action, line) > (r.action, r.line)
+        ORDER BY action, line LIMIT 1) n
 )
 SELECT json_build_object(
-    'due', ARRAY(SELECT action FROM scheduled WHERE next_at <= to_timestamp(%(claimed_at)s::float8)
-                 UNION SELECT action FROM requested WHERE action IS NOT NULL),
+    'due', (SELECT coalesce(json_agg(due), '[]')
+            FROM (SELECT action, line FROM scheduled
+                  WHERE next_at <= to_timestamp(%(claimed_at)s::float8)
+                  UNION SELECT action, line FROM requested) AS due),
     'next_at', (SELECT coalesce(json_object_agg(s.action, date_part('epoch', n.next_at)), '{}')
                 FROM scheduled s, LATERAL (
                     SELECT next_at FROM scheduler.job
-                    WHERE action = s.action AND next_at > to_timestamp(%(claimed_at)s::float8)
-                      AND next_at < 'infinity'
-                    ORDER BY next_at LIMIT 1) n),
+                    WHERE action = s.action AND line = s.line
+                      AND next_at > to_timestamp(%(claimed_at)s::float8) AND next_at < 'infinity'
+                    ORDER BY next_at LIMIT 1) n
+                WHERE s.line = ''),
     'pending', (SELECT true FROM scheduler.job WHERE pending AND next_at IS NULL
                 ORDER BY planned_from LIMIT 1) IS TRUE,
     'clock', date_part('epoch', clock_timestamp()));
@@ -146,5 +170,5 @@ SELECT json_build_object(
 -- Of the next jobs of a type, for its handler to get ready. Large ones are not worth fetching twice.
 SELECT coalesce(json_agg(payload::text) FILTER (WHERE payload_size < 65536), '[]')
 FROM (SELECT payload, payload_size FROM scheduler.job
-      WHERE action = %(action)s::text AND next_at <= now() + interval '1 second'
+      WHERE action = %(action)s::text AND line = '' AND next_at <= now() + interval '1 second'
       ORDER BY next_at LIMIT %(most)s::integer) AS soon;

@@ -2,10 +2,11 @@
 
 -- name: beat
 -- First in every transaction: while it holds the daemon's row, nobody declares the daemon dead.
-INSERT INTO scheduler.daemon (id, host, pid, version, started_at, seen_at, links)
+INSERT INTO scheduler.daemon (id, host, pid, version, started_at, seen_at, links, draining)
 VALUES (%(daemon)s::text, %(host)s::text, %(pid)s::integer, %(version)s::text,
-        now() - make_interval(secs => %(age)s::float8), now(), %(links)s::jsonb)
-ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at, links = excluded.links;
+        now() - make_interval(secs => %(age)s::float8), now(), %(links)s::jsonb, %(draining)s::boolean)
+ON CONFLICT (id) DO UPDATE
+SET seen_at = excluded.seen_at, links = excluded.links, draining = excluded.draining;
 
 -- name: daemon_news
 -- A statement of its own, so that it sees an upgrade that the heartbeat has waited for.
@@ -49,11 +50,12 @@ WHERE id IN (SELECT json_array_elements_text(%(daemons)s::json)) AND database = 
 
 -- name: end_idle_sessions
 -- Ends the sessions of these silent daemons, except those that execute an action. So one that is
--- only hung holds no lock, and sends nothing more when it comes back.
+-- only hung holds no lock, and sends nothing more when it comes back. With track_activities off
+-- a session has no state, but still shows that it waits for its client.
 SELECT count(pg_terminate_backend(pid))
 FROM pg_stat_activity, json_array_elements_text(%(daemons)s::json) AS daemon
 WHERE usename = session_user AND starts_with(application_name, 'scheduler ' || daemon || ' ')
-  AND (state <> 'active' OR wait_event IN ('ClientRead', 'ClientWrite')
+  AND (state LIKE 'idle%%' OR wait_event IN ('ClientRead', 'ClientWrite')
        OR application_name = 'scheduler ' || daemon || ' loop');
 
 -- name: close_dead_daemons
@@ -67,7 +69,7 @@ WITH dead AS (
           AND seen_at < now() - make_interval(secs => %(silence)s::float8)
           AND (database <> current_database() OR NOT EXISTS (
               SELECT FROM pg_stat_activity a
-              WHERE coalesce(a.state, 'active') = 'active'
+              WHERE (a.state LIKE 'idle%%' OR a.state = 'disabled' AND a.wait_event = 'ClientRead') IS NOT TRUE
                 AND (starts_with(a.application_name, 'scheduler ' || d.id || ' ')
                      OR a.pid IN (SELECT backend_pid FROM scheduler.running WHERE daemon = d.id))))
         FOR UPDATE SKIP LOCKED))

@@ -13,9 +13,10 @@ WITH ended AS (
     RETURNING r.scheduled_for, r.due_since, r.job_version, r.manual, r.action, r.daemon, o.*
 ), stored AS (
     INSERT INTO scheduler.finished (id, scheduled_for, due_since, started_at, ended_at, job_version,
-                                    manual, job_name, action, daemon, status, error, detail)
+                                    manual, job_name, action, daemon, status, error, detail, warnings)
     SELECT id, scheduled_for, due_since, started_at, ended_at, job_version,
-           manual, job_name, action, daemon, status, error, detail
+           manual, job_name, action, daemon, status, error, detail,
+           (%(warnings)s::jsonb ->> id::text)::integer
     FROM ended
 )
 SELECT count(*) FROM ended;
@@ -24,7 +25,7 @@ SELECT count(*) FROM ended;
 -- Puts true outcomes in place of the 'unknown' that another daemon wrote.
 UPDATE scheduler.finished f
 SET started_at = o.started_at, ended_at = o.ended_at, status = o.status, error = o.error,
-    detail = o.detail
+    detail = o.detail, warnings = (%(warnings)s::jsonb ->> o.id::text)::integer
 FROM scheduler.outcome_rows(
          ids => %(ids)s, job_names => %(job_names)s, starts => %(starts)s, ends => %(ends)s,
          statuses => %(statuses)s, errors => %(errors)s, details => %(details)s) o,
@@ -48,10 +49,10 @@ WHERE r.ctid = found.ctid AND r.daemon = %(daemon)s::text;
 -- Undoes claims whose action never started, as if they had not been made. One that cannot be
 -- undone, since its job has moved on, is left for "finish" to record.
 WITH found AS MATERIALIZED (
-    SELECT r.*, j.job,
+    SELECT r.*, j.job, o.line,
            r.manual OR j.active AND j.invalid IS NULL AND j.planned_from <= r.started_at
                        AND j.last_claimed = r.scheduled_for AS undoable
-    FROM json_to_recordset(%(firings)s::json) AS o(id bigint, job_name text),
+    FROM json_to_recordset(%(firings)s::json) AS o(id bigint, job_name text, line text),
          LATERAL (SELECT ctid AS record, * FROM scheduler.running
                   WHERE job_name = o.job_name AND id = o.id AND daemon = %(daemon)s::text LIMIT 1) r
          LEFT JOIN LATERAL (SELECT ctid AS job, * FROM scheduler.job WHERE name = r.job_name
@@ -61,12 +62,14 @@ WITH found AS MATERIALIZED (
     SELECT * FROM found WHERE job IS NOT NULL AND undoable
 ), rewound AS (
     UPDATE scheduler.job j SET next_at = coalesce(c.due_since, c.scheduled_for),
-        last_claimed = coalesce(c.due_since, c.scheduled_for) - interval '1 second'
+        last_claimed = coalesce(c.due_since, c.scheduled_for) - interval '1 second',
+        -- A job that was edited meanwhile may need something else now.
+        line = CASE WHEN j.version = c.job_version THEN c.line ELSE '' END
     FROM claim c WHERE j.ctid = c.job AND NOT c.manual
     RETURNING c.id, c.record
 ), requested AS (
-    INSERT INTO scheduler.request (id, job_name, action, requested_at)
-    SELECT id, job_name, action, scheduled_for FROM claim WHERE manual
+    INSERT INTO scheduler.request (id, job_name, action, requested_at, line)
+    SELECT id, job_name, action, scheduled_for, line FROM claim WHERE manual
 ), undone AS (
     DELETE FROM scheduler.running WHERE ctid = ANY (ARRAY(
         SELECT record FROM rewound UNION ALL SELECT record FROM claim WHERE manual))

@@ -14,7 +14,8 @@ SET LOCAL search_path = pg_catalog, pg_temp;
 SET LOCAL statement_timeout = 0;
 SET LOCAL lock_timeout = 0;
 SET LOCAL client_min_messages = warning;
-SET LOCAL client_connection_check_interval = '1s';
+DO $$ BEGIN SET LOCAL client_connection_check_interval = '1s';
+      EXCEPTION WHEN OTHERS THEN NULL; END $$;  -- not every server allows it
 SET LOCAL jit = off;
 SELECT pg_advisory_xact_lock(7306916068917079330);
 

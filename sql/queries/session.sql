@@ -3,6 +3,9 @@
 -- name: backend_pid
 SELECT pg_catalog.pg_backend_pid();
 
+-- name: in_recovery
+SELECT pg_catalog.pg_is_in_recovery();
+
 -- name: own_session
 -- For the scheduler's own queries, whatever the role's defaults are. A daemon that freezes inside
 -- a transaction loses it after idle_ms.
@@ -18,7 +21,6 @@ SELECT count(pg_catalog.set_config(name, value, false)) FROM (VALUES
     ('lock_timeout', '0'),
     ('idle_session_timeout', '0'),
     ('idle_in_transaction_session_timeout', %(idle_ms)s),
-    ('client_connection_check_interval', '1000'),
     ('jit', 'off')
 ) AS setting (name, value);
 

@@ -13,6 +13,7 @@ class Heartbeat(NamedTuple):
     version: str
     age: float  # seconds since the daemon started
     links: Mapping[str, str | None]
+    draining: bool
 
 
 @dataclass(slots=True)
@@ -28,6 +29,7 @@ class Outcome:
     scheduled_for: float = 0.0
     started_us: int | None = None  # None if its action never began
     ended_us: int = 0
+    warnings: int = 0
 
     @property
     def lateness(self) -> float | None:
@@ -55,6 +57,7 @@ class Note(NamedTuple):
 class HandBack(NamedTuple):
     id: int
     job_name: str
+    line: str
 
 
 class Changes(NamedTuple):
@@ -65,11 +68,21 @@ class Changes(NamedTuple):
     hand_backs: list[HandBack]
 
 
-class Room(NamedTuple):
-    """How many firings of a type may be claimed."""
+class Line(NamedTuple):
+    """Where jobs wait to be claimed. All are in their type's line "", but for those handed back
+    because what they need was full: they hold back no others."""
 
     action: str
+    line: str
+
+
+class Room(NamedTuple):
+    """How many firings of a line may be claimed."""
+
+    action: str
+    line: str
     size: int
+    usual_timeout: float | None  # for a job that has none
 
 
 class DueGroup(NamedTuple):
@@ -82,6 +95,7 @@ class DueGroup(NamedTuple):
     request: int | None
     pending: bool
     last_claimed: float | None
+    slow: bool  # this daemon is draining, and these are not known to be quick
 
 
 class Plan(TypedDict):
@@ -122,7 +136,7 @@ class StartedGroup(NamedTuple):
 
 
 class Wakeups(NamedTuple):
-    due: list[str]  # the action types that have something unclaimed
+    due: list[Line]  # those that have something unclaimed
     next_at: dict[str, float]  # each type's next occurrence
     pending: bool  # whether a job waits for its first occurrence to be computed
     clock: float

@@ -5,13 +5,16 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from sql import QUERY_FILES, Unusable, schema
-from sql.clock import Intervals
+from sql.client import interval_text
+from sql.clock import WORTH_WAITING, Intervals
 from sql.session import Query, Session, deadline
+from sql.store import statements
 from sql.store.cycle import (
     Changes,
     CommittedCycle,
     DueGroup,
     Heartbeat,
+    Line,
     OpenCycle,
     Outcome,
     Plan,
@@ -24,9 +27,13 @@ from sql.store.cycle import (
 BATCH = 1000
 BATCH_BYTES = 4 << 20
 
+# Where a draining daemon puts the jobs that it may not fire, for the next one.
+SLOW_LINE = "\tslow"  # the tab keeps it apart from the lines that handlers name
+_QUICK = "5 seconds"
+
 _PREPARED = [
     name
-    for file in ("claim.sql", "outcomes.sql", "liveness.sql", "retention.sql")
+    for file in ("claim.sql", "outcomes.sql", "liveness.sql", "retention.sql", "replanning.sql")
     for name in QUERY_FILES[file]
 ]
 _SHARED_BACKENDS = Unusable(
@@ -43,11 +50,19 @@ class Installation(NamedTuple):
     superuser: bool
     # libpq's start-up options, for other connections to add to. None: a pooler, which takes none.
     options: str | None
+    session_settings: dict[str, str]  # what each of the daemon's sessions is to have
+    server: dict[str, str]  # libpq's parameters for the host that it has found to be the primary
 
 
 class Pruned(NamedTuple):
     after_id: int
     more: bool
+
+
+class Swept(NamedTuple):
+    last_name: str | None  # None once no job is left
+    changed: int
+    locked: bool  # whether some could not be changed
 
 
 class Store:
@@ -89,7 +104,11 @@ class Store:
         hand_back = self._query("hand_back", firings=_objects(changes.hand_backs))
         finish = self._outcomes("finish", changes.outcomes)
         lock_due = Query(
-            "lock_due", rooms=_objects(rooms), most_pending=BATCH, most_bytes=BATCH_BYTES
+            "lock_due",
+            rooms=_objects(rooms),
+            most_pending=BATCH,
+            most_bytes=BATCH_BYTES,
+            quick_within=_QUICK if heartbeat.draining else None,
         )
         queries = [Query("begin"), self._beat(heartbeat), news]
         if changes.hand_backs:
@@ -119,6 +138,8 @@ class Store:
         queries = []
         if cycle.to_correct:
             queries.append(self._outcomes("correct", cycle.to_correct))
+        if slow := [group for group in cycle.due if group.slow]:
+            queries.append(Query("set_aside", groups=_objects(slow), line=SLOW_LINE))
         if plans:
             queries.append(claim)
         self._run(*queries, Query("commit"), wakeups)
@@ -126,7 +147,9 @@ class Store:
         return CommittedCycle(
             started=[StartedGroup(**row) for row in claimed["started"]],
             refused=[Outcome(**row) for row in claimed["refused"]],
-            wakeups=Wakeups(**wakeups.answer),
+            wakeups=Wakeups(
+                **wakeups.answer | {"due": [Line(**row) for row in wakeups.answer["due"]]}
+            ),
         )
 
     def upcoming_payloads(self, action: str, most: int) -> list[str]:
@@ -145,6 +168,26 @@ class Store:
         closed = self._ask("close_dead_daemons", daemons=silent, silence=silence)
         return [Outcome(**row) for row in closed]
 
+    def rewind_jobs(self, after_name: str, page_size: int) -> Swept:
+        page = {"after_name": after_name, "page_size": page_size}
+        return Swept(**self._ask("rewind_jobs", slack=WORTH_WAITING, **page))
+
+    def rezone_jobs(self, after_name: str, page_size: int) -> Swept:
+        return Swept(**self._ask("rezone_jobs", after_name=after_name, page_size=page_size))
+
+    def note_zones(self, dated: float) -> bool:
+        """Whether these rules are newer than those that the jobs were planned with."""
+        return bool(self._ask("note_zones", dated=dated))
+
+    def set_retention(self, seconds: float) -> None:
+        self._ask("set_retention", retention=interval_text(seconds))
+
+    def retention(self) -> float:
+        return float(self._ask("retention"))
+
+    def prune_fired_early(self) -> None:
+        self._ask("prune_fired_early")
+
     def prune(self, after_id: int, retention: float) -> Pruned:
         return Pruned(**self._ask("prune", after_id=after_id, retention=retention, page_size=BATCH))
 
@@ -160,8 +203,18 @@ class Store:
         session.prepare(_PREPARED, deadline(self._timeout))
         installation = Query("installation")
         self._run(Query("loop_session"), Query("listen"), installation)
-        options = None if pooled else session.conn.info.options
-        return Installation(options=options, **installation.answer)
+        info = session.conn.info
+        return Installation(
+            **installation.answer,
+            options=None if pooled else info.options,
+            session_settings=statements.check_for_lost_client(session),
+            server={
+                "host": info.host,
+                "hostaddr": info.hostaddr,
+                "port": str(info.port),
+                "target_session_attrs": "any",
+            },
+        )
 
     def _refuse_shared_backends(self, url: str) -> None:
         """Behind a pooler, two clients must each keep a backend of their own.
@@ -196,6 +249,7 @@ class Store:
             statuses=[outcome.status for outcome in outcomes],
             errors=[outcome.error for outcome in outcomes],
             details=[outcome.detail for outcome in outcomes],
+            warnings={outcome.id: outcome.warnings for outcome in outcomes if outcome.warnings},
         )
 
     def _query(self, name: str, /, **parameters: object) -> Query:

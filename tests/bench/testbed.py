@@ -166,7 +166,7 @@ def settled(db):
     busy = """SELECT EXISTS (
                   SELECT FROM unnest(%s::text[]) a, LATERAL (
                       SELECT next_at FROM scheduler.job WHERE action = a AND next_at IS NOT NULL
-                      ORDER BY next_at LIMIT 1) j WHERE next_at <= now())
+                      ORDER BY line, next_at LIMIT 1) j WHERE next_at <= now())
               OR EXISTS (SELECT FROM scheduler.running)"""
     while db.value(busy, ["execute_sql", "nats_publish", "send_mq_message", "bench"]):
         time.sleep(0.25)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from glob import glob
 from pathlib import Path
 
-from tests.support.servers import Postgres, wait_for
+from tests.support.servers import Postgres, Server, wait_for
 
 # What a proxy sees of the round trip that writes a claim and commits it.
 CLAIM = b"EXECUTE claim("
@@ -77,3 +77,20 @@ class ClockedPostgres(Postgres):
 
     def now(self):
         return time.time() + self.skew
+
+
+class PgBouncer(Server):
+    def __init__(self, db, **settings):
+        super().__init__()
+        self.db, self.settings = db, settings
+        self.url = f"postgresql://{db.name}@127.0.0.1:{self.port}/{db.name}"
+
+    def start(self):
+        (self.dir / "users").write_text(f'"{self.db.name}" ""\n')
+        (self.dir / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.db.postgres.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = trust\nauth_file = users\n"
+            + "".join(f"{name} = {value}\n" for name, value in self.settings.items())
+        )
+        self.launch("pgbouncer", "pgbouncer.ini")

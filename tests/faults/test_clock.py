@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from tests.faults.harm import PROBE
-from tests.faults.watch import SECONDLY, assert_true_records, counting, succeeds, timed
+from tests.faults.watch import SECONDLY, assert_true_records, counting, effects, succeeds, timed
 from tests.support.servers import wait_for
 
 MONTH = 30 * 86400
@@ -104,3 +104,70 @@ def test_a_daemon_killed_before_a_step_back_is_still_buried(clocked_db, start, t
     db.postgres.step(-MONTH)
     start(db, silence=3)
     assert db.outcome(firing).status == "unknown"
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_jobs_go_on_after_a_clock_that_was_ahead_and_repeat_nothing(clocked_db, start, restart):
+    db = clocked_db
+    daemon = start(db, SCHEDULER_RETENTION="90d")
+    for name in ("tick", "resumed", "recreated"):
+        counting(db, name, SECONDLY)
+    succeeds(db, "tick")
+    db.postgres.step(MONTH)
+    counting(db, "added", SECONDLY)
+    counting(db, "unfired", "@yearly")
+    succeeds(db, "added", 6)
+    db.rows("SELECT scheduler.pause('resumed'), scheduler.remove_job('recreated')")
+    if restart:
+        assert daemon.stop() == 0
+    db.postgres.step(-MONTH)
+    if restart:
+        start(db)
+    succeeds(db, "tick", 2)
+    db.rows("SELECT scheduler.resume('resumed')")
+    counting(db, "recreated", SECONDLY)
+    for name in ("added", "resumed", "recreated"):
+        succeeds(db, name, 2)
+    next_year = "SELECT date_trunc('year', now(), 'UTC') + interval '1 year'"
+    assert db.status("unfired").next_at == db.value(next_year)
+
+    # Their time comes, and passes.
+    early = db.rows(
+        "SELECT scheduled_for FROM scheduler.firings WHERE job_name = 'added' ORDER BY 1"
+    )
+    early = [at for (at,) in early if at.timestamp() > db.postgres.now() + 3600]
+    db.postgres.step(int(early[0].timestamp() - db.postgres.now()) - 1)
+    later = "SELECT 1 FROM scheduler.firings WHERE job_name = 'added' AND scheduled_for > %s"
+    wait_for(lambda: db.rows(later, early[-1]))
+    assert_true_records(db)
+
+
+def test_jobs_go_on_although_the_clock_that_was_ahead_pruned_their_history(clocked_db, start):
+    db = clocked_db
+    daemon = start(db, SCHEDULER_RETENTION="1d")
+    counting(db, "tick", SECONDLY)
+    first = succeeds(db, "tick")
+    assert daemon.stop() == 0
+    db.postgres.step(MONTH)
+    daemon = start(db)
+    wait_for(lambda: db.firings("tick")[-1].scheduled_for > first.scheduled_for + timedelta(days=1))
+    assert daemon.stop() == 0
+    start(db)  # which prunes at once
+    wait_for(lambda: not db.firing(first.id))
+    db.postgres.step(-MONTH)
+    now = "SELECT 1 FROM scheduler.firings WHERE scheduled_for BETWEEN %s AND now()"
+    wait_for(lambda: db.rows(now, first.scheduled_for))
+
+
+def test_a_clock_that_is_wrongly_behind_repeats_nothing_whose_record_was_pruned(clocked_db, start):
+    db = clocked_db
+    start(db, SCHEDULER_RETENTION="1s")
+    counting(db, "tick", SECONDLY)
+    succeeds(db, "tick")
+    wait_for(lambda: effects(db, "tick") > 4 and len(db.firings("tick")) < 4)
+    db.postgres.step(-MONTH)
+    counting(db, "new", SECONDLY)
+    wait_for(lambda: db.value("SELECT count(*) FROM scheduler.fired_early"))
+    fired = effects(db, "tick")
+    wait_for(lambda: effects(db, "new") > 2)
+    assert effects(db, "tick") == fired

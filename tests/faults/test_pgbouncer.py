@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.faults.harm import PgBouncer, promote
 from tests.faults.watch import (
     SECONDLY,
     SHORT,
@@ -12,25 +13,9 @@ from tests.faults.watch import (
     statuses,
     succeeds,
 )
-from tests.support.servers import Server, wait_for
+from tests.support.command import scheduler
+from tests.support.servers import wait_for
 from tests.support.staging import AT_THE_GATE, gate
-
-
-class PgBouncer(Server):
-    def __init__(self, db, **settings):
-        super().__init__()
-        self.db, self.settings = db, settings
-        self.url = f"postgresql://{db.name}@127.0.0.1:{self.port}/{db.name}"
-
-    def start(self):
-        (self.dir / "users").write_text(f'"{self.db.name}" ""\n')
-        (self.dir / "pgbouncer.ini").write_text(
-            f"[databases]\n* = host=127.0.0.1 port={self.db.postgres.port}\n"
-            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            "auth_type = trust\nauth_file = users\n"
-            + "".join(f"{name} = {value}\n" for name, value in self.settings.items())
-        )
-        self.launch("pgbouncer", "pgbouncer.ini")
 
 
 def run(db, statement, **payload):
@@ -120,3 +105,18 @@ def test_other_modes_are_refused_with_the_reason(db, start, settings):
         assert daemon.process.wait(60) == 1
     assert "session mode" in daemon.log and "Traceback" not in daemon.log
     assert not db.firings("job")
+
+
+def test_it_follows_a_promotion_that_the_pooler_does_not_tell_of(own_db, start):
+    db = own_db
+    counting(db, "tick", SECONDLY)
+    db.close()
+    db.postgres.stop()
+    (db.postgres.data / "standby.signal").touch()
+    db.postgres.start()
+    with PgBouncer(db, pool_mode="session") as bouncer:
+        daemon = start(db, bouncer.url, wait=False)
+        wait_for(lambda: "hot standby" in daemon.log)
+        promote(db.postgres)
+        succeeds(db, "tick")
+        assert "1 job" in scheduler(bouncer.url, "status").stdout

@@ -249,3 +249,15 @@ def test_a_bad_payload_names_its_key_and_runs_nothing(live, payload, words):
 def test_a_nul_is_refused_rather_than_cut_at():
     with pytest.raises(BadInput, match="NUL"):
         registry.load({})["execute_sql"].check({"statement": "DELETE FROM t\0 WHERE false"})
+
+
+def test_warnings_are_counted_and_the_first_and_last_are_kept(live):
+    loop = "FOR n IN 1..{} LOOP RAISE {} '% %.', repeat('é', {}), n; END LOOP"
+    record = run(live, do(loop.format(60, "WARNING", 1) + ";" + loop.format(60, "NOTICE", 9000)))
+    kept = re.findall(r"^WARNING: é (\d+)\.", record.detail, re.MULTILINE)
+    assert list(map(int, kept)) == [1, 2, 3, 4, 5, 56, 57, 58, 59, 60]
+    assert "60 warnings" in record.detail and record.detail.count("NOTICE: ") == 10
+    warnings = "SELECT warnings FROM scheduler.finished WHERE id = %s"
+    assert (record.status, live.value(warnings, record.id)) == ("succeeded", 60)
+    quiet = run(live, do("RAISE WARNING 'x'"), settings={"client_min_messages": "error"})
+    assert quiet.detail == "DO" and live.value(warnings, quiet.id) is None

@@ -345,3 +345,17 @@ def test_retention_keeps_what_is_young_or_running_and_the_latest_of_each_job(db,
         wait_for(lambda: not db.firing(latest) and not db.firing(newer))
         assert db.firing(newest) and db.firing(slow).status == "running"
         assert len(db.firings("busy")) == 1
+
+
+def test_a_daemon_that_is_given_no_retention_uses_the_stored_one(db, start):
+    keeper = start(db, SCHEDULER_RETENTION="400d")
+    expired, kept, _ = (db.once("no_such_action", {}).id for _ in range(3))
+    assert keeper.stop() == 0
+    age = "UPDATE scheduler.finished SET ended_at = now() - %s::interval WHERE id = %s"
+    db.rows(age, "401 days", expired)
+    db.rows(age, "399 days", kept)
+    plain = start(db)
+    wait_for(lambda: not db.firing(expired))
+    assert plain.stop() == 0 and db.firing(kept)
+    start(db, SCHEDULER_RETENTION="30d")
+    wait_for(lambda: not db.firing(kept))

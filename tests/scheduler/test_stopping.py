@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import pytest
 
@@ -170,3 +171,56 @@ def test_a_failure_is_one_line_of_the_log(db, start, style):
     assert "two" in line and "\x1b" not in line
     if style == "json":
         assert json.loads(line).items() >= {"job": "100%s", "status": "failed"}.items()
+
+
+def test_a_hang_up_drains_and_never_cuts_a_drain_short(db, start):
+    daemon = start(
+        db, first="import signal; signal.signal(1, signal.SIG_DFL)", SCHEDULER_DRAIN="9m"
+    )
+    with gate(db):
+        firing = at_work(db)
+        ask_to_stop(daemon, signal.SIGHUP)
+        for how in (signal.SIGTERM, signal.SIGHUP):
+            daemon.process.send_signal(how)
+        wait_for(lambda: db.value("SELECT draining FROM scheduler.daemon"))
+        db.rows("SELECT pg_sleep(0.5)")
+    assert daemon.process.wait(30) == 0
+    assert db.firing(firing).status == "succeeded"
+
+
+def test_under_nohup_a_hang_up_is_ignored(db, start):
+    daemon = start(db, command=["nohup", sys.executable, "scheduler.py"])
+    daemon.process.send_signal(signal.SIGHUP)
+    assert db.once("execute_sql", {"statement": "SELECT 1"}).status == "succeeded"
+    assert "stopping" not in daemon.log
+
+
+def test_a_long_drain_goes_on_firing_what_is_known_to_be_quick(db, start):
+    daemon = start(db, long_drain=1, SCHEDULER_DRAIN="10m", SCHEDULER_WORKERS=2)
+    db.rows("SELECT scheduler_mq.create_queue('q')")
+    for name in ("proven", "edited", "was slow"):
+        assert db.once("execute_sql", {"statement": "SELECT 1"}, name).status == "succeeded"
+    db.rows(
+        "UPDATE scheduler.finished SET started_at = now() - '1h'::interval WHERE job_name ~ ' '"
+    )
+    with gate(db):
+        firing = at_work(db)
+        ask_to_stop(daemon)
+        db.put_sql("edited", "SELECT 2")
+        slow = [db.fire(name) for name in ("edited", "was slow")]
+        for n in range(20):
+            db.put_sql(f"untried{n}", "SELECT 1", "@every 1s")
+        db.put_sql("proven", "SELECT 1", "@every 1s")
+        db.put_sql("bounded", "SELECT 1", "@every 1s", timeout=2)
+        letter = {"queue": "q", "message_type": "t", "body": ""}
+        db.put("message", "send_mq_message", letter, "@every 1s")
+        for name in ("proven", "bounded", "message"):
+            wait_for(lambda name=name: len(db.firings(name, "succeeded")) > 2)
+        assert not db.rows("SELECT 1 FROM scheduler.firings WHERE job_name ~ 'untried'")
+        assert not any(map(db.firing, slow))
+    assert daemon.process.wait(30) == 0
+    assert db.firing(firing).status == "succeeded"
+    assert not db.rows("SELECT 1 FROM scheduler.firings WHERE status IN ('running', 'unknown')")
+    start(db)
+    assert [db.outcome(each).status for each in slow] == ["succeeded"] * 2
+    wait_for(lambda: db.firings("untried0", "succeeded"))

@@ -51,10 +51,13 @@ class Link:
 
 
 class Proxy:
-    """Forwards its `port` to `target`. `delay` is in seconds, and is added in each direction."""
+    """Forwards its `port` to `target`. `delay` is in seconds, and is added in each direction.
 
-    def __init__(self, target, delay=0):
-        self.target, self.delay = target, delay
+    `rewrite` changes each chunk in either direction, and must keep its length.
+    """
+
+    def __init__(self, target, delay=0, rewrite=bytes):
+        self.target, self.delay, self.rewrite = target, delay, rewrite
         self.refusing = False
         self.accepted = 0
         self.links = set()
@@ -113,7 +116,7 @@ class Proxy:
                 if link.trap and link.trap.answer == (source is link.server):
                     trap, link.trap = link.trap, None
                     trap.hold()
-                sink.sendall(chunk)
+                sink.sendall(self.rewrite(chunk))
         if not link.half_open:
             _hang_up(source, sink)
 

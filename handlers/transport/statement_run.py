@@ -1,0 +1,112 @@
+"""Sending a job's statements, and telling from the server's answers what became of them."""
+
+from collections import deque
+from typing import NamedTuple
+
+import psycopg
+from psycopg import pq
+from psycopg.pq.abc import PGresult
+
+from handlers import Failed, Firing, Unknown
+from jobs.text import RECORD_BYTES, exception_text, storable
+from sql.session import Rejected, Session
+from sql.statement_count import count_statements
+
+_LAST_NOTICES = 10
+_FIRST_WARNINGS = _LAST_WARNINGS = 5
+_ROOM_FOR_NOTICES = RECORD_BYTES - 200  # the rest is for the command tag and the count
+
+
+class _Notice(NamedTuple):
+    number: int
+    text: str
+
+
+class _Notices:
+    """The last notices, and the first and the last warnings, in the order in which they came."""
+
+    def __init__(self) -> None:
+        self.warnings = 0
+        self._count = 0
+        self._notices: deque[_Notice] = deque(maxlen=_LAST_NOTICES)
+        self._first_warnings: list[_Notice] = []
+        self._last_warnings: deque[_Notice] = deque(maxlen=_LAST_WARNINGS)
+
+    def add(self, text: str, *, warning: bool) -> None:
+        self._count += 1
+        notice = _Notice(self._count, text)
+        if not warning:
+            self._notices.append(notice)
+            return
+        self.warnings += 1
+        if self.warnings <= _FIRST_WARNINGS:
+            self._first_warnings.append(notice)
+        else:
+            self._last_warnings.append(notice)
+
+    def lines(self) -> list[str]:
+        kept = sorted([*self._first_warnings, *self._last_warnings, *self._notices])
+        lines = [storable(notice.text, _ROOM_FOR_NOTICES // len(kept)) for notice in kept]
+        if self.warnings > _FIRST_WARNINGS + _LAST_WARNINGS:
+            shown = f"the first {_FIRST_WARNINGS} and the last {_LAST_WARNINGS}"
+            lines.insert(0, f"{self.warnings} warnings; these are {shown}")
+        return lines
+
+
+class StatementRun:
+    def __init__(self, session: Session, firing: Firing, texts: list[bytes]) -> None:
+        self._session, self._firing, self._texts = session, firing, texts
+        self._tag = b""
+        self._notices: _Notices | None = None  # most statements have none
+
+    def perform(self) -> str | None:
+        session, firing = self._session, self._firing
+        session.pgconn.notice_handler = self._on_notice
+        try:
+            for done, text in enumerate(self._texts):
+                if done and firing.cancelled:
+                    raise Failed(f"cancelled by {firing.cancelled} after statement {done}")
+                self._send(text)
+            if session.in_transaction():
+                raise Failed("it left a transaction open, which was rolled back; add COMMIT")
+        except (Failed, Unknown) as verdict:
+            verdict.detail = self._detail()
+            raise
+        except psycopg.Error as error:
+            raise Unknown(f"the connection was lost: {error}", self._detail()) from None
+        except Exception as error:  # a fault of ours proves nothing about the statement
+            raise Unknown(exception_text(error), self._detail()) from None
+        finally:
+            session.pgconn.notice_handler = None
+        return self._detail()
+
+    def _send(self, text: bytes) -> None:
+        session, firing, completed = self._session, self._firing, 0
+        try:
+            while_waiting = session.cancelling(lambda: firing.cancelled)
+            for result in session.results(text, while_waiting, rows=False):
+                self._tag = result.command_status or self._tag
+                completed += 1
+        except Rejected as error:
+            by = f"cancelled by {firing.cancelled}: " if firing.cancelled else ""
+            if not completed or session.in_transaction() or not error.may_follow_a_commit:
+                raise Failed(f"{by}{error}") from None
+            # The server commits before it sends the last statement's tag.
+            statements = count_statements(text)
+            if statements is None:
+                raise Unknown(f"{by}{error}; it may have been committed by then") from None
+            if completed < statements:
+                raise Failed(f"{by}{error}") from None
+
+    def _on_notice(self, result: PGresult) -> None:
+        level = (result.error_field(pq.DiagnosticField.SEVERITY) or b"").decode(errors="replace")
+        warning = result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) == b"WARNING"
+        self._notices = self._notices or _Notices()
+        self._notices.add(f"{level}: {self._session.message(result)}", warning=warning)
+        self._firing.warnings = self._notices.warnings
+
+    def _detail(self) -> str | None:
+        lines = [self._tag.decode()] if self._tag else []
+        if self._notices:
+            lines += self._notices.lines()
+        return "\n".join(lines) or None
