@@ -3,12 +3,14 @@
 import json
 import sys
 from collections import Counter
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
 from jobs.drafts import Draft, read_draft
 from jobs.errors import QUOTED_NAME, QUOTED_VALUE, BadInput
 from jobs.payload import DEEPEST, Number
+from jobs.schedule import schedule_spelling
 
 _LARGEST_MIB = 64
 _LARGEST_BYTES = _LARGEST_MIB * 1024 * 1024
@@ -50,17 +52,32 @@ def _text(path: str) -> str:
         raise BadInput(f"line {line} is not UTF-8", "save the file as UTF-8", field=path) from None
 
 
-def load(path: str) -> list[Draft]:
-    """Its jobs, each with its own faults. A file that cannot be read as a whole is refused."""
+def _parse_toml(text: str) -> Any:
     import tomllib
 
+    return tomllib.loads(text, parse_float=_number)
+
+
+def _remedy_for_pasting(parse: Callable[[str], Any], text: str) -> str:
+    """The parser points at a character that looks right. Is that all that is wrong?"""
+    try:
+        parse(schedule_spelling(text))
+    except (ValueError, RecursionError):
+        return ""
+    return "it has pasted no-break spaces, curly quotes or long dashes; type plain ones there"
+
+
+def load(path: str) -> list[Draft]:
+    """Its jobs, each with its own faults. A file that cannot be read as a whole is refused."""
     text = _text(path)
     is_json = path.lower().endswith(".json") or text.lstrip().startswith("{")
+    parse = parse_json if is_json else _parse_toml
     try:
-        document = parse_json(text) if is_json else tomllib.loads(text, parse_float=_number)
+        document = parse(text)
     except ValueError as error:
         language = "JSON" if is_json else "TOML"
-        raise BadInput(f"not valid {language}: {error}", field=path) from None
+        remedy = _remedy_for_pasting(parse, text)
+        raise BadInput(f"not valid {language}: {error}", remedy, field=path) from None
     except RecursionError:
         raise BadInput(f"nested deeper than {DEEPEST} levels", field=path) from None
 

@@ -196,6 +196,22 @@ def test_a_change_to_an_invalid_job_names_it_and_its_schedule(db):
     assert "job 'j': schedule: " in scheduler(db, "apply", "-", input=changed, code=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("text", "pasted"),
+    [
+        (toml("j").replace("= ", "=\xa0"), True),
+        (toml("j", more="description = \u201cx\u201d"), True),
+        ('{"jobs":\xa0{}}', True),
+        (toml("j", more='description = "it\u2019s"\nslip'), False),
+    ],
+)
+def test_a_syntax_error_names_pasted_characters_if_they_are_its_cause(tmp_path, text, pasted):
+    (tmp_path / "jobs").write_text(text, "utf-8")
+    with pytest.raises(BadInput, match="not valid") as refusal:
+        jobs_file.load(str(tmp_path / "jobs"))
+    assert ("pasted" in refusal.value.remedy) == pasted
+
+
 def test_toml_numbers_are_not_rounded(db):
     apply(db, toml("j", more="payload.settings.x = +1_000.000_000_000_000_000_000_1"))
     stored = db.value("SELECT payload #>> '{settings,x}' FROM scheduler.jobs")
