@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 # What each status promises about the number of effects.
 PROMISED = {"succeeded": {1}, "failed": {0}, "skipped": {0}, "unknown": {0, 1}}
-KINDS = ("doubled", "false", "left running", "unexplained gap")
+KINDS = ("doubled", "false", "left running", "unexplained gap", "deadlock")
 
 
 class Record(NamedTuple):

@@ -25,6 +25,13 @@ CREATE TABLE effect (job text, stamp bigint DEFAULT stamp());
 ALTER TABLE scheduler_mq.message ADD stamp bigint DEFAULT stamp();
 SELECT scheduler_mq.create_queue('soak');
 """
+# As a superuser. A cancel that lands in a slow commit is raised after it, since that is logged.
+_NEIGHBOURS = """
+CREATE PUBLICATION everything FOR ALL TABLES;
+CREATE FUNCTION slow_commit() RETURNS text SECURITY DEFINER
+RETURN set_config('commit_delay', '100000', true);
+"""
+_SLOW_STATEMENT_LOG = {"log_min_duration_statement": 50, "commit_siblings": 0}
 _INSERT = "INSERT INTO effect VALUES ('NAME');"
 _SQL, _QUEUE, _PUBLISH = "execute_sql", "send_mq_message", "nats_publish"
 # Each kind of job: its share in a thousand (one job at least), its action and its payload.
@@ -32,6 +39,9 @@ KINDS = {
     "statement": (100, _SQL, {"statement": _INSERT}),
     "slow": (0, _SQL, {"statement": _INSERT + "SELECT pg_sleep(0.7)"}),
     "timeout": (0, _SQL, {"statement": _INSERT + "SELECT pg_sleep(0.29)"}),
+    "in-commit": (0, _SQL, {"statement": _INSERT + "SELECT slow_commit(), pg_sleep(0.25)"}),
+    # They last about their interval, so that daemons fail and skip the same jobs at once.
+    "failing": (10, _SQL, {"statement": _INSERT + "SELECT pg_sleep(0.99); SELECT 1/0"}),
     "rejected": (2, _SQL, {"statement": _INSERT + "SELECT repeat('x', 20000)::int"}),
     "queue": (380, _QUEUE, {"queue": "soak", "message_type": "NAME", "body": ""}),
     "no-queue": (2, _QUEUE, {"queue": "none", "message_type": "NAME", "body": ""}),
@@ -39,12 +49,15 @@ KINDS = {
     "notification": (300, _PUBLISH, {"subject": "soak.note", "body": ""}),
     "request": (100, _PUBLISH, {"subject": "soak.ask", "receiver": "witness", "body": ""}),
     "unanswered": (2, _PUBLISH, {"subject": "soak.silent", "receiver": "witness", "body": ""}),
+    # A stream answers these too, as it does the two above.
+    "refused": (2, _PUBLISH, {"subject": "soak.refuse", "receiver": "witness", "body": ""}),
+    "unheard": (2, _PUBLISH, {"subject": "nobody.soak", "receiver": "witness", "body": ""}),
     "denied": (2, _PUBLISH, {"subject": "soak.denied", "body": ""}),
     "probe": (10, "probe", {"file": "FILE"}),
     "no-handler": (2, "none", {}),
 }
-_TIMEOUTS = {"timeout": 0.3, "unanswered": 0.5}
-_STAMPED = ("statement", "slow", "timeout", "rejected", "queue", "no-queue")
+_TIMEOUTS = {"timeout": 0.3, "in-commit": 0.3, "unanswered": 0.5, "unheard": 0.5}
+_STAMPED = ("statement", "slow", "timeout", "in-commit", "failing", "rejected", "queue", "no-queue")
 
 
 class Installation(ExitStack):
@@ -58,7 +71,9 @@ class Installation(ExitStack):
 
     def start(self, size):
         # Frequent checkpoints keep the recovery from a crash short.
-        self.postgres = self.enter_context(ClockedPostgres(max_wal_size="128MB"))
+        self.postgres = self.enter_context(
+            ClockedPostgres(max_wal_size="128MB", wal_level="logical", **_SLOW_STATEMENT_LOG)
+        )
         self.nats = self.enter_context(Nats(_NATS))
         self.db = self.enter_context(closing(Database(self.postgres)))
         self.to_postgres = self.enter_context(Proxy(self.postgres.port))
@@ -66,9 +81,12 @@ class Installation(ExitStack):
         self.file = self.nats.dir / "probed"
         self.file.touch()
         self.db.rows(_EFFECTS)
+        self.postgres.admin(_NEIGHBOURS, database=self.db.name)
         self._listen()
         # The shortest window there is: the stream would hide a repeat inside it.
         self.witness.make_stream("soak", "stream.soak", duplicate_window=10**8)
+        requests = "soak.ask", "soak.silent", "soak.refuse", "nobody.soak"
+        self.witness.make_stream("requests", *requests, max_msgs=1000)
         self.daemons = [self.new_daemon() for _ in range(3)]
         wait_for(lambda: all(map(self.db.has_daemon, self.daemons)), 60, "the daemons")
         with self.db.conn.transaction():
@@ -123,6 +141,10 @@ class Installation(ExitStack):
                 yield name, records, self.heard[name]
         assert not probed, f"effects with no record: {probed}"
 
+    def server_errors(self, words):
+        with open(self.postgres.dir / "log", errors="replace") as log:
+            return sum(f"ERROR:  {words}" in line for line in log)
+
     def _records(self, name):
         rows = self.db.rows(
             "SELECT id, status, date_part('epoch', scheduled_for) AS at, date_part('epoch',"
@@ -134,8 +156,10 @@ class Installation(ExitStack):
 
     def _listen(self):
         def answer(message):
-            self._count(message)
             kept.clear()
+            if message.subject == "soak.refuse":
+                return b'{"success": false}'
+            self._count(message)
             return b"ok" if message.subject == "soak.ask" else None
 
         self.witness = self.enter_context(NatsClient(self.nats, "witness", "witness"))

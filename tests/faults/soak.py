@@ -118,6 +118,7 @@ class Soak:
                 if broken[kind] <= 10:
                     print(f"{kind}: {name}: {text}")
         broken["false"] += len(unfired)
+        broken["deadlock"] = self.site.server_errors("deadlock detected")
 
         columns = ("succeeded", "failed", "skipped", "unknown")
         total = sum(statuses.values(), Counter())
