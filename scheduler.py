@@ -15,22 +15,33 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import datetime, timedelta
-from functools import lru_cache, partial
+from functools import lru_cache
 from math import ceil, floor, inf
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import psycopg
 from croniter import CroniterBadDateError, croniter
 
 from handlers import BatchHandler, Busy, Firing, Handler, registry
-from handlers.framework.context import Context, LinkState, MoreRoom
+from handlers.framework.agenda import Agenda
+from handlers.framework.context import Context
 from handlers.framework.firing import IN_FLIGHT, PREPARING, QUEUED, ClaimedFiring
 from handlers.framework.lines import WaitingLines
 from handlers.framework.log import Outage, log, log_outcomes, start_logging
-from handlers.framework.outbox import RETRY_LOCKED, Outbox
-from handlers.framework.runner import BatchRunner, Runner, Unhandled
+from handlers.framework.messages import (
+    Cancellations,
+    Fatal,
+    LinkState,
+    MustWait,
+    Started,
+    Stop,
+    ToLoop,
+    ToMain,
+)
+from handlers.framework.outbox import Outbox
+from handlers.framework.runner import BatchRunner, Runner
 from handlers.framework.settings import Settings
 from handlers.framework.status import LoopStatus, Observer, Phase
 from handlers.framework.threads import THREAD_PREFIX, Inbox, spawn
@@ -46,16 +57,13 @@ from sql.session import Rejected
 from sql.store.cycle import (
     DueGroup,
     Heartbeat,
-    Line,
     Note,
     OpenCycle,
     Outcome,
     Plan,
-    Room,
     StartedGroup,
-    Wakeups,
 )
-from sql.store.daemon import BATCH, SLOW_LINE, Store
+from sql.store.daemon import BATCH, Store
 
 VERSION = "0.1.0"
 
@@ -198,13 +206,6 @@ def _first_plan(group: DueGroup, schedule: Schedule) -> Plan:
 _WARM_UP_AHEAD = 0.25
 
 
-class MustWait(NamedTuple):
-    """From a worker to the loop: the handler was Busy."""
-
-    firing: ClaimedFiring
-    line: str
-
-
 class WorkerPool(Runner):
     """Runs a blocking handler. The workers share only the queue; the rest is the loop's."""
 
@@ -218,21 +219,21 @@ class WorkerPool(Runner):
         self._workers = 0
         self._finish_times: deque[float] = deque(maxlen=BATCH)
         self._warmed_up_at = -inf
-        self.lines = WaitingLines(longest=size, retry=self._queue.put)
+        self._lines = WaitingLines(longest=size, retry=self._queue.put)
 
     def rooms(self, lines: Collection[str]) -> dict[str, int]:
-        moving = [line for line in lines if not self.lines.has(line)]
+        moving = [line for line in lines if not self._lines.has(line)]
         return {line: ceil(self._room() / len(moving)) if line in moving else 0 for line in lines}
 
     def worth_claiming(self, line: str) -> bool:
-        return not self.lines.has(line) and self._room() > 2 * self._queue.qsize()
+        return not self._lines.has(line) and self._room() > 2 * self._queue.qsize()
 
     def _room(self) -> int:
         """One per free worker, and as many as have just finished in half the queue limit."""
         horizon = monotonic() - QUEUE_LIMIT / 2
         while self._finish_times and self._finish_times[0] < horizon:
             self._finish_times.popleft()
-        at_work = len(self.held) - len(self.lines)
+        at_work = len(self.held) - len(self._lines)
         return max(0, min(BATCH, self._size + len(self._finish_times) - at_work))
 
     def start(self, firings: list[ClaimedFiring]) -> None:
@@ -246,16 +247,19 @@ class WorkerPool(Runner):
         self.held.discard(firing)
         if firing.began_at:
             self._finish_times.append(firing.ended_at)
-        if self.lines.retry_at < inf:  # what it has let go of may be what some wait for
-            self.lines.retry_first()
+        if self._lines.retry_at < inf:  # what it has let go of may be what some wait for
+            self._lines.retry_first()
+
+    def must_wait(self, firing: ClaimedFiring, line: str) -> None:
+        self._lines.join(firing, line)
 
     def chore_at(self, next_occurrence: float) -> float:
-        return min(self.lines.retry_at, self._warm_up_at(next_occurrence))
+        return min(self._lines.retry_at, self._warm_up_at(next_occurrence))
 
     def do_chores(self, next_occurrence: float, upcoming: Callable[[int], list[str]]) -> None:
         now = monotonic()
-        if now >= self.lines.retry_at:
-            self.lines.retry_first()
+        if now >= self._lines.retry_at:
+            self._lines.retry_first()
         if self.handler.warm_up and now >= self._warm_up_at(next_occurrence):
             self._warmed_up_at = now
             self.handler.warm_up(upcoming(self._size))
@@ -299,31 +303,6 @@ _LOOK_FOR_OUTCOMES = 0.002
 _LOOK_FOR_ROOM = 0.1
 
 
-class Started(NamedTuple):
-    firings: list[ClaimedFiring]
-
-
-class Cancellations(NamedTuple):
-    operators: Mapping[int, str]  # by firing
-
-
-class Stop(NamedTuple):
-    """Begins the drain. The second that insists ends it."""
-
-    insists: bool
-
-
-class Fatal(NamedTuple):
-    """The daemon cannot go on, and will exit 1."""
-
-    reason: str
-    drain: bool = True
-
-
-ToLoop = ClaimedFiring | MustWait | Note | LinkState | MoreRoom | Phase
-ToMain = Started | Cancellations | Stop | Fatal
-
-
 class Loop:
     """The thread that talks to the database: it sleeps, stores outcomes, claims, and starts."""
 
@@ -338,26 +317,14 @@ class Loop:
         self._context, self._observers = context, observers
         self._inbox, self._tell_main = inbox, tell_main
         settings = context.settings
-        self._pools = {
-            action: WorkerPool(handler, settings.workers, inbox.put)
-            for action, handler in handlers.items()
-            if isinstance(handler, Handler)
-        }
-        self._runners: dict[str, Runner] = {
-            action: BatchRunner(handler)
-            if isinstance(handler, BatchHandler)
-            else self._pools[action]
-            for action, handler in handlers.items()
-        }
-        self._unhandled = Unhandled(handlers)
         self._clock = Clock(settings.intervals)
+        runners = {action: self._runner_for(handler) for action, handler in handlers.items()}
+        self._agenda = Agenda(runners, self._clock)
         self._housekeeping = Housekeeping(self._clock, settings.intervals, _forget_zones)
         self._outbox = Outbox()
         self._zone_files = Outage("a time zone's file")
         self._phase = Phase.RUNNING  # as the main thread last told it
         self._links: dict[str, str | None] = {}
-        self._wakeups = Wakeups(due=[], next_at={}, pending=False, clock=0)
-        self._claim_from = 0.0  # later than now while others have locked what is due
         self._claim_in_doubt: float | None = None  # the database's time of one not seen to commit
 
     def run(self) -> None:
@@ -366,15 +333,12 @@ class Loop:
             self._tell_observers(connected=False)
             connected = False
             try:
-                with closing(
-                    Store(settings.database_url, self._context.daemon, settings.intervals)
-                ) as store:
+                store = Store(settings.database_url, self._context.daemon, settings.intervals)
+                with closing(store):
                     self._sign_on(store)
                     connected = True
                     outage.ended()
                     self._serve(store)
-                    self._tell_observers(connected=True)  # an idle daemon stops between two turns
-                    store.sign_off()
             except Unusable as error:
                 self._tell_main(Fatal(str(error)))
                 return
@@ -388,13 +352,12 @@ class Loop:
                 sleep(_RECONNECT_AT_ONCE if connected else _RECONNECT_LATER)
                 self._read_inbox()
 
-    def _finished(self) -> bool:
-        return self._phase is Phase.STOPPED and not self._unrecorded()
-
     def _sign_on(self, store: Store) -> None:
         if not self._clock.has_been_read():
             if store.installation.superuser:
-                log.warning("connected as a superuser, so every job runs as one; use another role")
+                log.warning(
+                    "connected as a superuser, so every job runs as one; use an ordinary role"
+                )
             if retention := self._context.settings.retention:
                 store.set_retention(retention)
         self._context.installation = store.installation
@@ -412,18 +375,20 @@ class Loop:
             self._tell_observers(connected=True)
             if self._sleep(store):
                 self._cycle(store)
-            for action, pool in self._pools.items():
-                pool.do_chores(self._next_at(action), partial(store.upcoming_payloads, action))
-            closed = self._housekeeping.step(
-                store, free_until=self._next_occurrence(), busy=bool(self._wakeups.due)
-            )
-            self._report(closed)
+            self._agenda.do_chores(store)
+            free_until, busy = self._agenda.next_occurrence(), self._agenda.has_backlog()
+            self._report(self._housekeeping.step(store, free_until=free_until, busy=busy))
+        self._tell_observers(connected=True)  # an idle daemon stops between two turns
+        store.sign_off()
 
     def _sleep(self, store: Store) -> bool:
         """Wait for something to do. Returns whether that is a cycle, rather than a chore."""
         while True:
             self._read_inbox()
-            cycle_at, chore_at, now = self._cycle_at(), self._chore_at(), monotonic()
+            store_at = self._outbox.due_at(more_to_come=any(self._agenda.in_flight().values()))
+            cycle_at = min(self._clock.beat_at, store_at, self._agenda.claim_at(self._phase))
+            chore_at = min(self._housekeeping.due_at(), self._agenda.chore_at())
+            now = monotonic()
             if store.heard_of_change() or cycle_at <= now:
                 return True
             if chore_at <= now:
@@ -431,14 +396,14 @@ class Loop:
             pause = min(cycle_at, chore_at) - now
             if self._outbox.ended:
                 pause = min(pause, _LOOK_FOR_OUTCOMES)
-            elif self._wakeups.due:
+            elif self._agenda.has_backlog():
                 pause = min(pause, _LOOK_FOR_ROOM)
             self._inbox.wait(pause, store.socket, for_messages=not self._outbox.ended)
 
     def _cycle(self, store: Store) -> None:
         """One transaction in two round trips: beat, store outcomes, lock what is due; claim it."""
         self._read_inbox()
-        changes, rooms = self._outbox.changes(self._clock.offset), self._rooms()
+        changes, rooms = self._outbox.changes(self._clock.offset), self._agenda.rooms(self._phase)
         asked_at = monotonic()
         cycle = store.open_cycle(self._heartbeat(), changes, rooms)
         if cycle.unusable:
@@ -448,42 +413,19 @@ class Loop:
         committed = store.commit_cycle(cycle, plans)
         self._claim_in_doubt = None
 
-        self._wakeups = wakeups = committed.wakeups
-        stepped = self._clock.beaten(asked_at, cycle.now, wakeups.clock)
+        stepped = self._clock.beaten(asked_at, cycle.now, committed.wakeups.clock)
         if stepped or any(group.at > cycle.now + WORTH_WAITING for group in cycle.due):
             self._housekeeping.rewinding.request()
         self._outbox.committed(cycle, last_try=self._phase is Phase.STOPPED)
-        # What we asked for and did not get is locked by someone else: do not spin on it.
-        got_some = plans or any(group.slow for group in cycle.due)
-        asked_in_vain = wakeups.pending or any(
-            Line(room.action, room.line) in wakeups.due for room in rooms
-        )
-        self._claim_from = asked_at + RETRY_LOCKED if asked_in_vain and not got_some else 0.0
+        got_any = bool(plans) or any(group.slow for group in cycle.due)
+        self._agenda.update(committed.wakeups, rooms, asked_at, got_any)
         self._start(committed.started)
         if cycle.cancellations:
             self._tell_main(Cancellations(cycle.cancellations))
         self._report(committed.refused + changes.outcomes)
 
-    def _rooms(self) -> list[Room]:
-        if not self._may_claim():
-            return []
-        lines = {action: {""} for action in (*self._runners, *self._wakeups.next_at)}
-        for due in self._due_lines():
-            lines.setdefault(due.action, {""}).add(due.line)
-        rooms = []
-        for action, names in lines.items():
-            runner = self._runner(action)
-            timeout = None if runner.handler.timeout == inf else runner.handler.timeout
-            sizes = runner.rooms(names)
-            rooms += [Room(action, line, size, timeout) for line, size in sizes.items() if size]
-        return rooms
-
-    def _due_lines(self) -> list[Line]:
-        running = self._phase is Phase.RUNNING
-        return [due for due in self._wakeups.due if running or due.line != SLOW_LINE]
-
     def _plans(self, cycle: OpenCycle) -> list[Plan]:
-        if cycle.unusable or not self._may_claim():
+        if cycle.unusable or not self._phase.claims:
             return []
         plans, until = [], monotonic() + self._context.settings.intervals.longest_planning
         for group in cycle.due:
@@ -501,14 +443,14 @@ class Loop:
     def _start(self, groups: list[StartedGroup]) -> None:
         started: dict[str, list[ClaimedFiring]] = defaultdict(list)
         for group in groups:
-            runner = self._runner(group.action)
+            runner = self._agenda.runner(group.action)
             started[group.action] += runner.admit(group, self._clock, self._inbox.put)
         for action, firings in started.items():
             # In this order: either the main thread waits for them, or we see that it is stopping.
             self._tell_main(Started(firings))
             self._read_inbox()
-            if self._may_claim():
-                self._runner(action).start(firings)
+            if self._phase.claims:
+                self._agenda.runner(action).start(firings)
             else:
                 for firing in firings:
                     firing.hand_back("failed", "never started: its daemon stopped")
@@ -517,10 +459,10 @@ class Loop:
         for message in self._inbox.take():
             match message:
                 case ClaimedFiring():
-                    self._runner(message.claim.action).release(message)
+                    self._agenda.runner(message.claim.action).release(message)
                     self._outbox.add(message)
                 case MustWait(firing, line):
-                    self._pools[firing.claim.action].lines.join(firing, line)
+                    self._agenda.runner(firing.claim.action).must_wait(firing, line)
                 case Note():
                     self._outbox.note(message)
                 case LinkState(server, why_down) if self._links.get(server, "") != why_down:
@@ -530,36 +472,16 @@ class Loop:
                     self._phase = message
                     self._clock.beat_now()
 
-    def _cycle_at(self) -> float:
-        more_to_come = any(runner.held for runner in self._runners.values())
-        times = [self._clock.beat_at, self._outbox.due_at(more_to_come=more_to_come)]
-        if self._may_claim():
-            times.append(self._next_occurrence())
-            if self._wakeups.pending or any(
-                self._runner(due.action).worth_claiming(due.line) for due in self._due_lines()
-            ):
-                times.append(self._claim_from)
-        return min(times)
-
-    def _chore_at(self) -> float:
-        for_pools = [pool.chore_at(self._next_at(action)) for action, pool in self._pools.items()]
-        return min(self._housekeeping.due_at(), *for_pools)
-
-    def _next_at(self, action: str) -> float:
-        return self._clock.local(self._wakeups.next_at.get(action, inf))
-
-    def _next_occurrence(self) -> float:
-        return self._clock.local(min(self._wakeups.next_at.values(), default=inf))
-
-    def _may_claim(self) -> bool:
-        return self._phase in (Phase.RUNNING, Phase.DRAINING_LONG)
-
-    def _runner(self, action: str) -> Runner:
-        return self._runners.get(action, self._unhandled)
+    def _finished(self) -> bool:
+        return self._phase is Phase.STOPPED and not self._unrecorded()
 
     def _unrecorded(self) -> list[ClaimedFiring]:
-        runners = (*self._runners.values(), self._unhandled)
-        return self._outbox.firings() + [firing for runner in runners for firing in runner.held]
+        return self._outbox.firings() + self._agenda.held()
+
+    def _runner_for(self, handler: Handler | BatchHandler) -> Runner:
+        if isinstance(handler, BatchHandler):
+            return BatchRunner(handler)
+        return WorkerPool(handler, self._context.settings.workers, self._inbox.put)
 
     def _heartbeat(self) -> Heartbeat:
         return Heartbeat(
@@ -573,7 +495,7 @@ class Loop:
 
     def _tell_observers(self, *, connected: bool) -> None:
         for observer in self._observers:
-            in_flight = {action: len(runner.held) for action, runner in self._runners.items()}
+            in_flight = self._agenda.in_flight()
             observer.turned(LoopStatus(self._phase, connected, self._links, in_flight))
 
     def _report(self, outcomes: list[Outcome]) -> None:

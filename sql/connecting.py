@@ -25,6 +25,7 @@ from psycopg.rows import RowFactory, tuple_row
 
 from jobs.errors import BadInput
 from sql.files import QUERIES
+from sql.home import ignore_closed_home
 
 # Keepalives notice a dead peer while we wait, tcp_user_timeout while we send.
 _DEFAULTS = {
@@ -81,6 +82,7 @@ def connect(
     **overrides: str | None,
 ) -> psycopg.Connection[Any]:
     """An autocommit connection that shows as `name` in pg_stat_activity."""
+    ignore_closed_home()
     wanted = parameters(url) | {"application_name": name, "client_encoding": "UTF8"}
     wanted |= {key: value for key, value in overrides.items() if value is not None}
     user_chooses = wanted.get("target_session_attrs") or os.environ.get("PGTARGETSESSIONATTRS")

@@ -2,30 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
+from handlers.framework.messages import ToLoop
 from handlers.framework.settings import Settings
 from sql.store.daemon import Installation
 
 T = TypeVar("T")
 
 
-class LinkState(NamedTuple):
-    """For `scheduler check`: a server that a handler is set up for."""
-
-    server: str
-    why_down: str | None
-
-
-class MoreRoom:
-    """A sender may have begun to accept again."""
-
-
 @dataclass
 class Context:
     daemon: str
     settings: Settings
-    tell_loop: Callable[[LinkState | MoreRoom], None]
+    tell_loop: Callable[[ToLoop], None]
     # The main thread calls each about once a second. Add to it only in `open`. None may block.
     every_second: list[Callable[[], object]] = field(default_factory=list)
     # The loop replaces it each time that it connects, and so before anything fires.

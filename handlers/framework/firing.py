@@ -18,6 +18,7 @@ from time import monotonic
 from jobs.errors import BadInput
 from jobs.text import exception_text, storable, text_of
 from sql.clock import Lease
+from sql.store.cycle import USUAL_LINE
 
 
 class State(Enum):
@@ -109,7 +110,7 @@ class ClaimedFiring:
         self.cancelled = ""  # by whom
         self.progress: object = ""
         self.warnings = 0
-        self.line = ""  # where it is to wait if it is handed back
+        self.line = USUAL_LINE  # where it is to wait if it is handed back
 
     def take_up(self) -> bool:
         """For a worker: whether it is still to be prepared."""

@@ -7,6 +7,7 @@ from operator import attrgetter
 from time import monotonic
 
 from handlers.framework.firing import PREPARING, ClaimedFiring
+from sql.store.cycle import USUAL_LINE
 
 _RETRY_EVERY = 0.02
 
@@ -29,8 +30,8 @@ class WaitingLines:
         return line in self._lines
 
     def join(self, firing: ClaimedFiring, line: str) -> None:
-        """Beyond `longest` it waits in the database. Nothing is claimed while line "" has any."""
-        if line and len(self._lines.get(line, ())) >= self._longest:
+        """Beyond `longest` it waits in the database, unless its line is the one it came from."""
+        if line != USUAL_LINE and len(self._lines.get(line, ())) >= self._longest:
             firing.line = line
             firing.hand_back("skipped", "what it needs was not free in time")
         elif firing.state is PREPARING:

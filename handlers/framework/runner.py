@@ -66,6 +66,17 @@ class Runner:
         """It has ended."""
         self.held.discard(firing)
 
+    def must_wait(self, firing: ClaimedFiring, line: str) -> None:
+        """Its handler was Busy."""
+        raise NotImplementedError
+
+    def chore_at(self, next_occurrence: float) -> float:
+        """When to call `do_chores`."""
+        return inf
+
+    def do_chores(self, next_occurrence: float, upcoming: Callable[[int], list[str]]) -> None:
+        """`upcoming` fetches that many of the payloads that are about to be due."""
+
 
 class BatchRunner(Runner):
     """Each sender has a capacity and a line of its own.

@@ -16,6 +16,10 @@ class Phase(Enum):
     CANCELLING = auto()
     STOPPED = auto()  # every firing has ended; the loop stores what is left
 
+    @property
+    def claims(self) -> bool:
+        return self in (Phase.RUNNING, Phase.DRAINING_LONG)
+
 
 class LoopStatus(NamedTuple):
     phase: Phase

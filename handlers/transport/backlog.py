@@ -3,7 +3,7 @@
 import threading
 
 from handlers import Context
-from handlers.framework.context import MoreRoom
+from handlers.framework.messages import MoreRoom
 
 _MOST_BYTES = 2 << 20
 

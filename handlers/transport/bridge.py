@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from handlers import Context
-from handlers.framework.context import LinkState
 from handlers.framework.firing import ClaimedFiring
 from handlers.framework.log import Outage, log
+from handlers.framework.messages import LinkState
 from handlers.framework.threads import spawn
 from handlers.transport import nats_settings
 from handlers.transport.backlog import Backlog

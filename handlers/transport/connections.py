@@ -18,6 +18,7 @@ from handlers.framework.threads import spawn
 from jobs.text import one_line
 from sql.connecting import CannotConnect
 from sql.session import Session, WhileWaiting
+from sql.store.cycle import USUAL_LINE
 from sql.store.statements import set_up_behind_pooler
 
 _MAX_IDLE = 3.0  # DROP DATABASE waits 5 s for an idle connection
@@ -153,7 +154,7 @@ class Connections:
                     self._start_opening(use)
                 if refused:
                     self._wanted_at[use] = monotonic()
-                    raise Busy(use.database or "")
+                    raise Busy(use.database or USUAL_LINE)
                 self._changed.wait(_RECENT)
             return session
         finally:

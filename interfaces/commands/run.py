@@ -6,11 +6,12 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, NoReturn
 
 from handlers.framework.log import log, start_logging
+from handlers.framework.messages import Fatal
 from handlers.framework.settings import Settings
 from handlers.framework.status import LoopStatus, Observer, Phase
 from interfaces.commands.command import Args, Commands, add_command, add_setting, environment
 from jobs.errors import BadInput
-from scheduler import Daemon, Fatal, leave
+from scheduler import Daemon, leave
 
 if TYPE_CHECKING:
     from interfaces.host.local import Servers

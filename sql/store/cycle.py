@@ -6,6 +6,8 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 from jobs.durations import MICROSECONDS
 
+USUAL_LINE = ""
+
 
 class Heartbeat(NamedTuple):
     host: str
@@ -69,8 +71,7 @@ class Changes(NamedTuple):
 
 
 class Line(NamedTuple):
-    """Where jobs wait to be claimed. All are in their type's line "", but for those handed back
-    because what they need was full: they hold back no others."""
+    """Where jobs wait to be claimed: the usual one, unless what they need was found to be full."""
 
     action: str
     line: str

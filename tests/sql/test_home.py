@@ -10,10 +10,9 @@ from tests.support.servers import ROOT, Postgres, clean_env
 
 # Root may look anywhere, so it is dropped: after the imports, which may lie in root's home.
 CONNECT = """
-import os, sys, encodings.idna, sql, sql.home
+import os, sys, encodings.idna, sql
 if not os.geteuid():
     os.setuid(os.stat(os.environ["HOME"]).st_uid)
-sql.home.ignore_closed_home()
 with sql.connect(sys.argv[1]) as conn:
     print(*conn.execute("SELECT ssl, client_dn FROM pg_stat_ssl WHERE pid = pg_backend_pid()"))
 """

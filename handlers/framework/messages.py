@@ -1,0 +1,54 @@
+"""What the daemon's threads tell each other."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from handlers.framework.firing import ClaimedFiring
+from handlers.framework.status import Phase
+from sql.store.cycle import Note
+
+
+class MustWait(NamedTuple):
+    """Its handler was Busy."""
+
+    firing: ClaimedFiring
+    line: str
+
+
+class LinkState(NamedTuple):
+    """For `scheduler check`: a server that a handler is set up for."""
+
+    server: str
+    why_down: str | None
+
+
+class MoreRoom:
+    """A sender may have begun to accept again."""
+
+
+# A firing is sent when it has ended.
+ToLoop = ClaimedFiring | MustWait | Note | LinkState | MoreRoom | Phase
+
+
+class Started(NamedTuple):
+    firings: list[ClaimedFiring]
+
+
+class Cancellations(NamedTuple):
+    operators: Mapping[int, str]  # by firing
+
+
+class Stop(NamedTuple):
+    """Begins the drain. The second that insists ends it."""
+
+    insists: bool
+
+
+class Fatal(NamedTuple):
+    """The daemon cannot go on, and will exit 1."""
+
+    reason: str
+    drain: bool = True
+
+
+ToMain = Started | Cancellations | Stop | Fatal
