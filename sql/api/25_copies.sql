@@ -49,6 +49,20 @@ END $$;
 -- Only the migration leaves such a row, so a later upgrade adopts no copy.
 SELECT scheduler.adopt() FROM scheduler.adoption WHERE database_id IS NULL;
 
+-- Jobs or requests that are restored into an installed schema make it a copy, whichever table is
+-- filled first. A dump is known by the empty search_path that it sets.
+CREATE OR REPLACE FUNCTION scheduler.note_restore() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF pg_catalog.current_setting('search_path') OPERATOR(pg_catalog.=) '' THEN
+        INSERT INTO scheduler.adoption (database_id) VALUES (0);
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER note_restore AFTER INSERT ON scheduler.job
+    EXECUTE FUNCTION scheduler.note_restore();
+CREATE OR REPLACE TRIGGER note_restore AFTER INSERT ON scheduler.request
+    EXECUTE FUNCTION scheduler.note_restore();
+
 -- Those that came with a copy. It passes over any that another transaction holds.
 CREATE OR REPLACE FUNCTION scheduler.withdraw_copied_requests() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN

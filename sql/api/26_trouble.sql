@@ -6,24 +6,29 @@
 
 -- A record with no daemon is of a request that was withdrawn, and says nothing of the job's health.
 CREATE OR REPLACE VIEW scheduler.latest_trouble AS
-SELECT t.job_name AS name, f.status, f.warnings
-FROM (SELECT DISTINCT job_name FROM scheduler.trouble) AS t,
+SELECT t.job_name AS name, t.warned, f.warnings
+FROM (SELECT DISTINCT job_name, warned FROM scheduler.trouble) AS t,
      LATERAL (SELECT status, warnings, ended_at FROM scheduler.finished
               WHERE job_name BETWEEN t.job_name AND t.job_name AND daemon IS NOT NULL
               ORDER BY job_name DESC, id DESC LIMIT 1) AS f
--- The job exists. If it is done, no later firing will clear it, so the retention does.
-WHERE (SELECT NOT j.active OR j.pending OR j.invalid IS NOT NULL OR j.next_at IS NOT NULL
+WHERE CASE WHEN t.warned THEN f.status = 'succeeded' AND f.warnings IS NOT NULL
+           ELSE f.status <> 'succeeded' END
+  -- The job exists. If it is done, no later firing will clear it, so the retention does.
+  AND (SELECT NOT j.active OR j.pending OR j.invalid IS NOT NULL OR j.next_at IS NOT NULL
               OR f.ended_at > now() - (SELECT retention FROM scheduler.setting)
        FROM scheduler.job j WHERE j.name = t.job_name);
 
--- Each row of "trouble", with the successes that were recorded beside it or since.
+-- Each row of "trouble", with the successes that were recorded beside it or since. With a plain
+-- max(), or no upper bound on the id, the planner may walk all later history.
 CREATE OR REPLACE VIEW scheduler.trouble_success AS
 SELECT t.job_name,
        greatest(t.last_success_at,
-                (SELECT max(f.ended_at) FROM scheduler.finished f
-                 WHERE f.job_name = t.job_name AND f.id > t.firing_id AND f.status = 'succeeded'),
-                (SELECT max(f.ended_at) FROM scheduler.finished f
-                 WHERE f.id = ANY (t.unfinished) AND f.status = 'succeeded')) AS last_success_at
+                (SELECT max(f.ended_at) FILTER (WHERE f.status = 'succeeded') FROM scheduler.finished f
+                 WHERE f.job_name = t.job_name AND f.id > t.firing_id AND f.id <= (
+                     SELECT id FROM scheduler.finished WHERE job_name BETWEEN t.job_name AND t.job_name
+                     ORDER BY job_name DESC, id DESC LIMIT 1)),
+                (SELECT max(f.ended_at) FILTER (WHERE f.status = 'succeeded') FROM scheduler.finished f
+                 WHERE f.id = ANY (t.unfinished))) AS last_success_at
 FROM scheduler.trouble t;
 
 -- One statement, so that the row that it adds accounts for all the rows that it deletes.
@@ -42,8 +47,8 @@ BEGIN
                 SELECT ctid FROM scheduler.trouble WHERE job_name = touched.job_name
                 FOR UPDATE SKIP LOCKED) t))
     )
-    INSERT INTO scheduler.trouble (job_name, firing_id, unfinished, last_success_at)
-    SELECT touched.job_name, latest.id,
+    INSERT INTO scheduler.trouble (job_name, warned, firing_id, unfinished, last_success_at)
+    SELECT touched.job_name, latest.status = 'succeeded', latest.id,
            ARRAY(SELECT r.id FROM scheduler.running r WHERE r.job_name = touched.job_name),
            CASE WHEN (SELECT true FROM scheduler.trouble t WHERE t.job_name = touched.job_name LIMIT 1)
                 THEN (SELECT greatest(max(s.last_success_at), touched.success_at)

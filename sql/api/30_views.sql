@@ -51,15 +51,14 @@ FROM scheduler.job j;
 
 -- The names of the jobs whose latest firing failed, was skipped or has an unknown outcome.
 CREATE OR REPLACE VIEW scheduler.troubled_jobs AS
-SELECT name FROM scheduler.latest_trouble WHERE status <> 'succeeded'
+SELECT name FROM scheduler.latest_trouble WHERE NOT warned
 UNION
 SELECT r.job_name FROM scheduler.running r
 WHERE r.status = 'unknown' AND EXISTS (SELECT FROM scheduler.job j WHERE j.name = r.job_name);
 
 -- The jobs whose latest firing succeeded with warnings, and how many it gave.
 CREATE OR REPLACE VIEW scheduler.warned_jobs AS
-SELECT name, warnings FROM scheduler.latest_trouble
-WHERE status = 'succeeded' AND warnings IS NOT NULL;
+SELECT name, warnings FROM scheduler.latest_trouble WHERE warned;
 
 -- Those that came with a copy are not waiting: the first daemon or thaw() gives them their records.
 CREATE OR REPLACE VIEW scheduler.fire_requests AS

@@ -1,7 +1,6 @@
 -- Tells this database from a logical copy of it: see ../api/25_copies.sql.
 -- It has no key, for two reasons. Rows that are restored into an installed schema are added, not
 -- refused. And pg_repack and pg_squeeze, which would write the rows anew, pass it over.
--- A restore fills tables by name, so this one comes before "job" and "request".
 CREATE TABLE scheduler.adoption (
     database_id oid,
     table_id    oid,

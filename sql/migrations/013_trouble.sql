@@ -5,6 +5,8 @@ ALTER TABLE scheduler.trouble
     -- The rows that are there get the same id on both sides of a subscription.
     ADD COLUMN id uuid NOT NULL DEFAULT '00000000-0000-0000-0000-000000000000',
     ADD PRIMARY KEY (job_name, id),
+    -- That firing succeeded, with warnings.
+    ADD COLUMN warned boolean NOT NULL DEFAULT false,
     -- last_success_at accounts for the job's firings up to this one, except those still unfinished.
     ADD COLUMN firing_id bigint,
     ADD COLUMN unfinished bigint[],

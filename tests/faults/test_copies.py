@@ -186,10 +186,13 @@ def test_a_subscriber(start):
         assert copy.value("SELECT scheduler_mq.send('q', 't', 'second')") == 2
 
 
-def test_data_that_is_restored_into_an_installed_schema(db):
-    db.put_sql("job", "SELECT 1")
+@pytest.mark.parametrize("table", ["adoption", "job", "request"])
+def test_data_that_is_restored_into_an_installed_schema(db, table):
+    fill(db)
     with closing(Database(db.postgres)) as copy:
-        restore(dump(db), copy, "--data-only", "--table=adoption", "--table=daemon")
+        copy.rows("SET search_path = ''; SELECT scheduler.schedule('own', '@daily', 'SELECT 1')")
+        assert not is_copy(copy)
+        restore(dump(db), copy, "--data-only", f"--table={table}")
         assert is_copy(copy)
 
 

@@ -98,3 +98,24 @@ def test_the_views_agree_with_history_however_daemons_interleave(db, seed):
         claim(db, firing, job)
         finish(db.conn, firing, "succeeded")
     assert not db.rows("TABLE scheduler.trouble")
+
+
+def test_a_quiet_jobs_trouble_reads_none_of_a_busy_jobs_history(db):
+    for job in ("quiet", "busy"):
+        db.put_sql(job, "SELECT 1")
+    claim(db, 0, "quiet")
+    finish(db.conn, 0, "failed")
+    db.rows(
+        f"INSERT INTO scheduler.finished ({COLUMNS}, ended_at, status)"
+        " SELECT n, 'busy', now(), now(), 1, false, 'a', 'd', now(), 'succeeded'"
+        " FROM generate_series(1, 20000) n; ANALYZE scheduler.finished"
+    )
+    read = (
+        "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
+        " WHERE relname = 'finished'"
+    )
+    with db.conn.transaction():
+        before = db.value(read)
+        assert db.status("quiet").last_success_at is None
+        assert (names(db, "troubled_jobs"), names(db, "warned_jobs")) == ({"quiet"}, set())
+        assert db.value(read) - before < 100

@@ -167,7 +167,6 @@ def test_a_warning_while_every_live_daemon_is_draining(db, start):
     firing = db.fire("long")
     wait_for(lambda: (record := db.firing(firing)) and record.detail)
     daemon.process.terminate()
-    db.rows("UPDATE scheduler.daemon SET draining = true")
     wait_for(lambda: verdict(db) == "WARNING: draining")
     hindrance, counts, *_ = scheduler(db, "status").stdout.splitlines()
     assert hindrance.startswith("Every daemon is stopping")
@@ -197,8 +196,6 @@ def test_a_success_with_warnings_is_marked_and_warned_of_until_it_is_silenced(db
     payload = {"statement": "DO $$ BEGIN RAISE WARNING 'one'; RAISE WARNING 'two'; END $$"}
     db.once("execute_sql", {"statement": "SELECT 1"})
     record = db.once("execute_sql", payload)
-    db.rows("UPDATE scheduler.finished SET warnings = 2 WHERE id = %s", record.id)
-    record = db.firing(record.id)  # STAGED
     assert (record.status, record.warnings) == ("succeeded", 2)
     first, problem = scheduler(db, "check", code=1).stdout.splitlines()
     assert first == "SCHEDULER WARNING: 1 job with warnings"
