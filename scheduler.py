@@ -51,7 +51,7 @@ from jobs.schedule import Cron, Every, Once, Pattern, read_schedule, refuse
 from jobs.text import detail_text, storable
 from jobs.zones import clock_change, forget_zones, parse_zone, passes, wall_time
 from sql import Unusable
-from sql.clock import WORTH_WAITING, Clock, Intervals
+from sql.clock import Clock, Intervals
 from sql.housekeeping import Housekeeping
 from sql.session import Rejected
 from sql.store.cycle import (
@@ -331,9 +331,15 @@ class Loop:
         settings, outage = self._context.settings, Outage("the database")
         while not self._finished():
             self._tell_observers(connected=False)
-            connected = False
+            connected, starting = False, not self._clock.has_been_read()
             try:
-                store = Store(settings.database_url, self._context.daemon, settings.intervals)
+                # A schema that goes away later is being restored, and a new one would spoil that.
+                store = Store(
+                    settings.database_url,
+                    self._context.daemon,
+                    settings.intervals,
+                    may_install=starting,
+                )
                 with closing(store):
                     self._sign_on(store)
                     connected = True
@@ -347,7 +353,7 @@ class Loop:
                     outage.began(str(error), retell=True, state="refuses the daemon's own queries")
                 else:
                     # At start-up each new cause is news: a wrong password after "refused", say.
-                    outage.began(str(error), retell=not self._clock.has_been_read())
+                    outage.began(str(error), retell=starting)
                 self._clock.lost_touch()
                 sleep(_RECONNECT_AT_ONCE if connected else _RECONNECT_LATER)
                 self._read_inbox()
@@ -414,7 +420,7 @@ class Loop:
         self._claim_in_doubt = None
 
         stepped = self._clock.beaten(asked_at, cycle.now, committed.wakeups.clock)
-        if stepped or any(group.at > cycle.now + WORTH_WAITING for group in cycle.due):
+        if stepped or any(group.ahead for group in cycle.due):
             self._housekeeping.rewinding.request()
         self._outbox.committed(cycle, last_try=self._phase is Phase.STOPPED)
         got_any = bool(plans) or any(group.slow for group in cycle.due)

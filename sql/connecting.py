@@ -35,7 +35,7 @@ _DEFAULTS = {
     "tcp_user_timeout": "20000",
 }
 _CONNECT_TIMEOUT = "5"
-_PQERRORS_VERBOSE = 2
+_PQERRORS_DEFAULT, _PQERRORS_VERBOSE = 1, 2
 # The parts of a verbose error that no lc_messages translates.
 _SQLSTATE = re.compile(r":  ([0-9A-Z]{5}): ")
 _LOCATION = re.compile(r"^.*:  (?P<routine>\w+), \w+\.c:\d+$\n?", re.MULTILINE)
@@ -117,6 +117,7 @@ def _establish(pgconn: PGconn, until: float) -> None:
         status = pq.PollingStatus(pgconn.connect_poll())
     if status != pq.PollingStatus.OK:
         raise psycopg.OperationalError(pgconn.error_message.decode(errors="replace").strip())
+    _set_error_verbosity()(pgconn.pgconn_ptr, _PQERRORS_DEFAULT)
     pgconn.nonblocking = True
 
 

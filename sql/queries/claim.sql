@@ -28,6 +28,8 @@ WITH locked AS (
                     SELECT ctid AS job, schedule, timezone, payload_size FROM scheduler.job
                     WHERE name = r.job_name LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j
                 WHERE r.action = room.action AND r.line = room.line
+                  -- Not one that came with a copy, and was locked when those were withdrawn.
+                  AND (coalesce(r.made_on_copy, '') <> (SELECT scheduler.copy_id())) IS NOT TRUE
                 ORDER BY r.id LIMIT room.size FOR UPDATE OF r SKIP LOCKED) manual
         ) AS waiting
         ORDER BY at LIMIT room.size) d
@@ -40,11 +42,12 @@ WITH locked AS (
 )
 SELECT json_agg(due_group)
 FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, date_part('epoch', at) AS at, request,
-             false AS pending, NULL::float8 AS last_claimed, slow
+             false AS pending, NULL::float8 AS last_claimed, slow, false AS ahead
       FROM locked GROUP BY schedule, timezone, locked.at, request, slow
       UNION ALL
       SELECT array_agg(job)::text, schedule, timezone, date_part('epoch', at), NULL,
-             true, date_part('epoch', last_claimed), false
+             true, date_part('epoch', last_claimed), false,
+             at > now() + make_interval(secs => %(slack)s::float8)
       FROM pending GROUP BY schedule, timezone, at, last_claimed) AS due_group;
 
 -- name: claim

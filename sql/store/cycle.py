@@ -97,6 +97,7 @@ class DueGroup(NamedTuple):
     pending: bool
     last_claimed: float | None
     slow: bool  # this daemon is draining, and these are not known to be quick
+    ahead: bool  # they were last planned or claimed by a clock that has since been put back
 
 
 class Plan(TypedDict):

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
+import psycopg
+
 from sql import QUERY_FILES, Unusable, schema
 from sql.client import interval_text
 from sql.clock import WORTH_WAITING, Intervals
@@ -66,13 +68,13 @@ class Swept(NamedTuple):
 
 
 class Store:
-    def __init__(self, url: str, daemon: str, intervals: Intervals) -> None:
-        """Connect, and install or upgrade the schema."""
+    def __init__(self, url: str, daemon: str, intervals: Intervals, *, may_install: bool) -> None:
+        """Connect, and upgrade the schema or, if it may, install it."""
         self._daemon, self._timeout = daemon, intervals.silence
         self._session = Session(url, f"scheduler {daemon} loop")
         self.socket = self._session.socket
         try:
-            self.installation = self._set_up(url, intervals.lease)
+            self.installation = self._set_up(url, intervals.lease, may_install)
         except BaseException:
             self.close()
             raise
@@ -108,6 +110,7 @@ class Store:
             rooms=_objects(rooms),
             most_pending=BATCH,
             most_bytes=BATCH_BYTES,
+            slack=WORTH_WAITING,
             quick_within=_QUICK if heartbeat.draining else None,
         )
         queries = [Query("begin"), self._beat(heartbeat), news]
@@ -191,13 +194,17 @@ class Store:
     def prune(self, after_id: int, retention: float) -> Pruned:
         return Pruned(**self._ask("prune", after_id=after_id, retention=retention, page_size=BATCH))
 
-    def _set_up(self, url: str, lease: float) -> Installation:
+    def _set_up(self, url: str, lease: float, may_install: bool) -> Installation:
         session = self._session
         self._backend_pid = self._ask("backend_pid")
         # A pooler tells its client a made-up process id.
         pooled = self._backend_pid != session.backend_pid
         if pooled:
             self._refuse_shared_backends(url)
+        if not may_install and not schema.installed(session.conn):
+            raise psycopg.OperationalError(
+                "the schema is gone; restore it, or run `scheduler init`"
+            )
         schema.migrate(session.conn)
         session.set_up_for_bookkeeping(lease, deadline(self._timeout))
         session.prepare(_PREPARED, deadline(self._timeout))

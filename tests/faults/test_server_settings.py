@@ -3,7 +3,7 @@
 import socket
 from contextlib import closing
 
-from tests.faults.harm import frozen
+from tests.faults.harm import frozen, terminate_backends
 from tests.faults.watch import SECONDLY, SHORT, counting, effects, id_of, sessions, succeeds
 from tests.support.command import scheduler
 from tests.support.database import Database
@@ -81,3 +81,16 @@ def test_a_database_that_refuses_our_queries_is_not_called_unavailable(db, start
     db.rows("DROP FUNCTION refuse CASCADE")
     wait_for(lambda: db.has_daemon(daemon))
     assert "unavailable" not in daemon.log and daemon.log.count("53100") == 1
+
+
+def test_a_daemon_at_work_does_not_install_a_schema_that_has_gone(db, start):
+    """It would collide with a restore that has dropped the schema and is about to fill it."""
+    daemon = start(db)
+    with frozen(daemon.process.pid):
+        terminate_backends(db)
+        db.rows("DROP SCHEMA scheduler, scheduler_mq CASCADE")
+    wait_for(lambda: "waiting for it" in daemon.log)
+    db.rows("SELECT pg_sleep(1.5)")
+    assert not db.value("SELECT to_regnamespace('scheduler')")
+    scheduler(db, "init")
+    assert db.once("execute_sql", {"statement": "SELECT 1"}).status == "succeeded"
