@@ -34,7 +34,7 @@ def register(commands: Commands) -> None:
         add,
         "define a new job",
         "scheduler add nightly-vacuum '30 2 * * *' execute_sql \\\n"
-        "    statement='VACUUM ANALYZE' --timezone Europe/Berlin",
+        "    statement='VACUUM ANALYZE orders' --timezone Europe/Berlin",
     )
     parser.add_argument("name", metavar="NAME")
     _add_fields(parser, new=True)
@@ -47,7 +47,7 @@ def register(commands: Commands) -> None:
         "edit",
         edit,
         "change what is named of a job, and keep the rest",
-        "scheduler edit nightly-vacuum --schedule '0 3 * * *' statement=VACUUM",
+        "scheduler edit nightly-vacuum --schedule '0 3 * * *' statement='VACUUM orders'",
     )
     parser.add_argument("name", metavar="NAME")
     _add_fields(parser, new=False)

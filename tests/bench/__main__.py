@@ -7,6 +7,7 @@ from tests.bench.testbed import Testbed, hardware
 
 PARTS = {
     "peers": bursts.against_peers,
+    "release": bursts.against_release,
     "variety": bursts.variety,
     "single": bursts.single_file,
     "lateness": punctuality.lateness,

@@ -6,11 +6,14 @@ import sys
 import tempfile
 import zoneinfo
 from datetime import datetime
+from pathlib import Path
+from statistics import median
 
 from tests.bench import noop, peers
 from tests.bench.testbed import WORK, seconds, show
 from tests.support.proxy import Proxy
 from tests.support.servers import ROOT
+from tests.upgrade.releases import RELEASES, Release
 
 
 def against_peers(testbed):
@@ -36,6 +39,29 @@ def against_peers(testbed):
         rate = testbed.baseline(work)[0]
         figure = f"{rate:,.0f}/s: {rate / publishing:.1f} x APScheduler"
         show(f"{testbed.jobs:,} {work}", figure, f"{times} x", rate >= times * publishing)
+
+
+def against_release(testbed):
+    """The last release and this tree take turns, so that both meet the same noise."""
+    with tempfile.TemporaryDirectory() as folder:
+        release = Release(*RELEASES[-1], Path(folder))
+        release.unpack()
+        with (
+            testbed.database(release) as old,
+            testbed.daemon(old, command=[sys.executable, f"{folder}/scheduler.py"]),
+            testbed.database() as new,
+            testbed.daemon(new),
+        ):
+            for work, kind in WORK.items():
+                rates = {old: [], new: []}
+                for turn in range(testbed.repeats):
+                    for db in (old, new) if turn % 2 else (new, old):
+                        db.rows("VACUUM scheduler.job, scheduler.running")
+                        rates[db].append(testbed.burst(db, [kind]))
+                rate = median(rates[new])
+                share = rate / median(rates[old])
+                figure = f"{rate:,.0f}/s: {share:.0%} of the last release"
+                show(f"{testbed.jobs:,} {work}", figure, "95%", share >= 0.95)
 
 
 def all_different(instant, jobs):

@@ -67,8 +67,10 @@ class Testbed(ExitStack):
         self.client.make_stream("bench", "bench.stream")
 
     @contextmanager
-    def database(self):
-        with closing(Database(self.postgres)) as db:
+    def database(self, release=None):
+        with closing(Database(self.postgres, install=not release)) as db:
+            if release:
+                release.run(db, "init")
             db.rows(EFFECTS)
             db.rows("SELECT scheduler_mq.create_queue('bench')")
             yield db
@@ -162,13 +164,13 @@ def planned(db):
 
 
 def settled(db):
-    """Asks seldom and through the index, so as not to slow what it waits for."""
-    busy = """SELECT EXISTS (
-                  SELECT FROM unnest(%s::text[]) a, LATERAL (
-                      SELECT next_at FROM scheduler.job WHERE action = a AND next_at IS NOT NULL
-                      ORDER BY line, next_at LIMIT 1) j WHERE next_at <= now())
-              OR EXISTS (SELECT FROM scheduler.running)"""
-    while db.value(busy, ["execute_sql", "nats_publish", "send_mq_message", "bench"]):
+    """Until nothing runs and nothing more is claimed. It asks seldom, so as not to slow them."""
+    progress = (
+        "SELECT last_value, EXISTS (TABLE scheduler.running) AS busy FROM scheduler.firing_id"
+    )
+    before = None
+    while (now := db.rows(progress)[0]) != before or now.busy:
+        before = now
         time.sleep(0.25)
 
 

@@ -28,6 +28,7 @@ def shell(db, name, folder):
 
 
 def test_commands(db, start, tmp_path):
+    db.rows("CREATE TABLE orders ()")
     start(db)
     shell(db, "commands", tmp_path)
     assert db.firings("nightly-vacuum", "succeeded")
@@ -44,6 +45,7 @@ def test_jobs_files(db, tmp_path):
 
 
 def test_sql(db, start):
+    db.rows("CREATE TABLE orders ()")
     start(db)
     for block in blocks("sql", "sql"):
         db.rows(block)

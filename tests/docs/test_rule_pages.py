@@ -56,6 +56,7 @@ def test_the_refusals():
 
 
 def test_each_action(db, start, nats, tmp_path):
+    db.rows("CREATE TABLE orders ()")
     for name in ("tidy", "close-day", "reap"):
         follow(example("actions", f"scheduler add {name} "), tmp_path, command_env(db))
     db.rows("SELECT scheduler.freeze()")  # so that only this test fires them
