@@ -26,6 +26,7 @@ from croniter import CroniterBadDateError, croniter
 
 from handlers import BatchHandler, Busy, Firing, Handler, registry
 from handlers.framework.agenda import Agenda
+from handlers.framework.batch_runner import BatchRunner
 from handlers.framework.context import Context
 from handlers.framework.firing import IN_FLIGHT, PREPARING, QUEUED, ClaimedFiring
 from handlers.framework.lines import WaitingLines
@@ -35,13 +36,14 @@ from handlers.framework.messages import (
     Fatal,
     LinkState,
     MustWait,
+    Prepared,
     Started,
     Stop,
     ToLoop,
     ToMain,
 )
 from handlers.framework.outbox import Outbox
-from handlers.framework.runner import BatchRunner, Runner
+from handlers.framework.runner import Runner
 from handlers.framework.settings import Settings
 from handlers.framework.status import LoopStatus, Observer, Phase
 from handlers.framework.threads import THREAD_PREFIX, Inbox, spawn
@@ -469,6 +471,8 @@ class Loop:
                     self._outbox.add(message)
                 case MustWait(firing, line):
                     self._agenda.runner(firing.claim.action).must_wait(firing, line)
+                case Prepared(action, by_line):
+                    self._agenda.runner(action).prepared(by_line)
                 case Note():
                     self._outbox.note(message)
                 case LinkState(server, why_down) if self._links.get(server, "") != why_down:
@@ -486,7 +490,7 @@ class Loop:
 
     def _runner_for(self, handler: Handler | BatchHandler) -> Runner:
         if isinstance(handler, BatchHandler):
-            return BatchRunner(handler)
+            return BatchRunner(handler, self._inbox.put)
         return WorkerPool(handler, self._context.settings.workers, self._inbox.put)
 
     def _heartbeat(self) -> Heartbeat:

@@ -15,6 +15,13 @@ class MustWait(NamedTuple):
     line: str
 
 
+class Prepared(NamedTuple):
+    """A batch has been passed on to its senders."""
+
+    action: str
+    by_line: dict[str, list[ClaimedFiring]]
+
+
 class LinkState(NamedTuple):
     """For `scheduler check`: a server that a handler is set up for."""
 
@@ -27,7 +34,7 @@ class MoreRoom:
 
 
 # A firing is sent when it has ended.
-ToLoop = ClaimedFiring | MustWait | Note | LinkState | MoreRoom | Phase
+ToLoop = ClaimedFiring | MustWait | Prepared | Note | LinkState | MoreRoom | Phase
 
 
 class Started(NamedTuple):

@@ -1,20 +1,15 @@
 """How the loop hands firings to a handler, and knows how many more it has room for."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 from math import inf
 from time import monotonic
 
-from handlers import BaseHandler, BatchHandler, Firing, Sender, registry
+from handlers import BaseHandler, registry
 from handlers.framework.firing import PREPARING, Claim, ClaimedFiring
 from sql.clock import Clock
 from sql.store.cycle import StartedGroup
 from sql.store.daemon import BATCH
-
-# The most messages of one sender that may wait for their outcome.
-_MESSAGES_IN_FLIGHT = 10_000
-_STALLED_AFTER = 0.25
 
 
 class Runner:
@@ -70,68 +65,16 @@ class Runner:
         """Its handler was Busy."""
         raise NotImplementedError
 
+    def prepared(self, by_line: dict[str, list[ClaimedFiring]]) -> None:
+        """A batch has been passed on to the senders of these lines."""
+        raise NotImplementedError
+
     def chore_at(self, next_occurrence: float) -> float:
         """When to call `do_chores`."""
         return inf
 
     def do_chores(self, next_occurrence: float, upcoming: Callable[[int], list[str]]) -> None:
         """`upcoming` fetches that many of the payloads that are about to be due."""
-
-
-class BatchRunner(Runner):
-    """Each sender has a capacity and a line of its own.
-
-    Which sender a job needs is known only once it is claimed. So while one is full for a moment,
-    nothing is claimed; once it has stalled, its firings are handed back into its line.
-    """
-
-    handler: BatchHandler
-
-    def __init__(self, handler: BatchHandler) -> None:
-        super().__init__(handler)
-        self._lines = {sender: type(sender).__name__ for sender in handler.senders()}
-        self._in_flight: Counter[str] = Counter()
-        self._full_since: dict[str, float] = {}
-
-    def rooms(self, lines: Collection[str]) -> dict[str, int]:
-        free = {}
-        for sender, line in self._lines.items():
-            room = _MESSAGES_IN_FLIGHT - self._in_flight[line] if sender.accepting() else 0
-            free[line] = max(0, min(BATCH, room))
-            if free[line]:
-                self._full_since.pop(line, None)
-            else:
-                self._full_since.setdefault(line, monotonic())
-        for_any = min((room for line, room in free.items() if not self._stalled(line)), default=0)
-        return {line: free.get(line, for_any) for line in lines}
-
-    def start(self, firings: list[ClaimedFiring]) -> None:
-        batches: dict[Sender, dict[ClaimedFiring, object]] = defaultdict(dict)
-        for firing in firings:
-            try:
-                delivery = self.handler.prepare(Firing(firing))
-                batches[delivery.sender][firing] = delivery.message
-            except Exception as error:
-                firing.fail(error)
-            firing.payload_text = ""  # so that one that waits for its answer holds little memory
-        for sender, batch in batches.items():
-            line = self._lines[sender]
-            self._in_flight[line] += len(batch)
-            for firing in batch:
-                firing.line = line
-            if self._stalled(line):
-                for firing in batch:
-                    firing.hand_back("skipped", "too many messages were waiting for an answer")
-            else:
-                sender.send(batch)
-
-    def release(self, firing: ClaimedFiring) -> None:
-        self.held.discard(firing)
-        if firing.line:
-            self._in_flight[firing.line] -= 1
-
-    def _stalled(self, line: str) -> bool:
-        return monotonic() - self._full_since.get(line, inf) > _STALLED_AFTER
 
 
 class Unhandled(Runner):

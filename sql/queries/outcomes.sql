@@ -16,7 +16,7 @@ WITH ended AS (
                                     manual, job_name, action, daemon, status, error, detail, warnings)
     SELECT id, scheduled_for, due_since, started_at, ended_at, job_version,
            manual, job_name, action, daemon, status, error, detail,
-           (%(warnings)s::jsonb ->> id::text)::integer
+           CASE WHEN %(warnings)s::jsonb IS NOT NULL THEN (%(warnings)s::jsonb ->> id::text)::integer END
     FROM ended
 )
 SELECT count(*) FROM ended;

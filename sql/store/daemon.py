@@ -256,7 +256,7 @@ class Store:
             statuses=[outcome.status for outcome in outcomes],
             errors=[outcome.error for outcome in outcomes],
             details=[outcome.detail for outcome in outcomes],
-            warnings={outcome.id: outcome.warnings for outcome in outcomes if outcome.warnings},
+            warnings={each.id: each.warnings for each in outcomes if each.warnings} or None,
         )
 
     def _query(self, name: str, /, **parameters: object) -> Query:

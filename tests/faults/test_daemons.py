@@ -176,7 +176,7 @@ class HANDLER(BatchHandler):
 """
 
 
-@pytest.mark.parametrize("how", ["die()", "spawn('helper', die)"], ids=["loop", "helper"])
+@pytest.mark.parametrize("how", ["die()", "spawn('helper', die)"], ids=["prepare", "helper"])
 def test_the_daemon_exits_when_one_of_its_threads_dies(db, start, tmp_path, how):
     (handler := tmp_path / "dying.py").write_text(_DYING % how)
     daemon = start(db, SCHEDULER_HANDLERS=handler)
@@ -184,3 +184,10 @@ def test_the_daemon_exits_when_one_of_its_threads_dies(db, start, tmp_path, how)
     db.fire("job")
     assert daemon.process.wait(60) == 1
     assert "a fault of the daemon's own" in daemon.log
+
+
+def test_the_daemon_exits_when_its_loop_dies(db, start):
+    daemon = start(db, first="scheduler.log_outcomes = lambda _: 1 / 0")
+    db.once("no_such_action", {})
+    assert daemon.process.wait(60) == 1
+    assert "ZeroDivisionError" in daemon.log

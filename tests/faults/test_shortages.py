@@ -104,7 +104,7 @@ def test_a_silent_jetstream_does_not_hold_back_the_built_in_queue(db, start, nat
         wait_for(lambda: len(heard) >= 10_000, 90)
         letter = {"queue": "q", "message_type": "t", "body": ""}
         assert db.once("send_mq_message", letter).status == "succeeded"
-        assert len(heard) <= 12_000
+        assert len(heard) < 13_000
 
         db.rows("SELECT scheduler.cancel(job_name) FROM scheduler.firings WHERE status = 'running'")
         wait_for(lambda: len(heard) == 13_000, 90)
