@@ -24,7 +24,7 @@ from typing import NoReturn
 import psycopg
 from croniter import CroniterBadDateError, croniter
 
-from handlers import BatchHandler, Busy, Firing, Handler, registry
+from handlers import Action, BatchHandler, Busy, Firing, Handler, registry
 from handlers.framework.agenda import Agenda
 from handlers.framework.batch_runner import BatchRunner
 from handlers.framework.context import Context
@@ -206,6 +206,9 @@ def _first_plan(group: DueGroup, schedule: Schedule) -> Plan:
 # The thread pool. From here on, times are those of monotonic() unless they are the database's.
 
 _WARM_UP_AHEAD = 0.25
+_SAME_OCCURRENCE = 0.5  # they are whole seconds
+# While more are queued than this allows, the workers have enough, and a later claim is larger.
+_ROOM_PER_QUEUED = 2
 
 
 class WorkerPool(Runner):
@@ -219,16 +222,18 @@ class WorkerPool(Runner):
         self._size, self._tell_loop = size, tell_loop
         self._queue: SimpleQueue[ClaimedFiring] = SimpleQueue()
         self._workers = 0
+        self._withdrawn = 0  # each may have left a worker in its handler's `prepare` for a while
         self._finish_times: deque[float] = deque(maxlen=BATCH)
         self._warmed_up_at = -inf
         self._lines = WaitingLines(longest=size, retry=self._queue.put)
 
     def rooms(self, lines: Collection[str]) -> dict[str, int]:
+        """The lines that are moving share the room."""
         moving = [line for line in lines if not self._lines.has(line)]
-        return {line: ceil(self._room() / len(moving)) if line in moving else 0 for line in lines}
+        return {line: ceil(self._room() / len(moving)) for line in moving}
 
     def worth_claiming(self, line: str) -> bool:
-        return not self._lines.has(line) and self._room() > 2 * self._queue.qsize()
+        return not self._lines.has(line) and self._room() > _ROOM_PER_QUEUED * self._queue.qsize()
 
     def _room(self) -> int:
         """One per free worker, and as many as have just finished in half the queue limit."""
@@ -241,7 +246,7 @@ class WorkerPool(Runner):
     def start(self, firings: list[ClaimedFiring]) -> None:
         for firing in firings:
             self._queue.put(firing)
-        while self._workers < min(self._size, len(self.held)):
+        while self._workers < min(self._size, len(self.held) + self._withdrawn):
             self._workers += 1
             spawn("worker", self._work)
 
@@ -249,6 +254,8 @@ class WorkerPool(Runner):
         self.held.discard(firing)
         if firing.began_at:
             self._finish_times.append(firing.ended_at)
+        else:
+            self._withdrawn += 1
         if self._lines.retry_at < inf:  # what it has let go of may be what some wait for
             self._lines.retry_first()
 
@@ -267,9 +274,9 @@ class WorkerPool(Runner):
             self.handler.warm_up(upcoming(self._size))
 
     def _warm_up_at(self, next_occurrence: float) -> float:
-        # Occurrences are whole seconds, so one that is this near is the same one.
-        done = next_occurrence - self._warmed_up_at < 2 * _WARM_UP_AHEAD
-        return next_occurrence - _WARM_UP_AHEAD if self.handler.warm_up and not done else inf
+        if not self.handler.warm_up or next_occurrence < self._warmed_up_at + _SAME_OCCURRENCE:
+            return inf
+        return next_occurrence - _WARM_UP_AHEAD
 
     def _work(self) -> None:
         while True:
@@ -286,14 +293,21 @@ class WorkerPool(Runner):
                     return
                 result = action.perform()
             finally:
-                if action.release:  # before it ends, so that its job's next meets none of its locks
-                    action.release()
+                _release(action)  # before it ends, so that its job's next meets none of its locks
             firing.end("succeeded", None, detail_text(result))
         except BaseException as error:  # even SystemExit fails only its own firing
             if isinstance(error, Busy) and firing.state is PREPARING:
                 self._tell_loop(MustWait(firing, error.line))
             else:
                 firing.fail(error)
+
+
+def _release(action: Action) -> None:
+    try:
+        if action.release:
+            action.release()
+    except Exception:  # it says nothing about the action, so it stays out of the record
+        log.exception("a handler could not let go of what its action needed")
 
 
 # The loop
@@ -384,7 +398,7 @@ class Loop:
             if self._sleep(store):
                 self._cycle(store)
             self._agenda.do_chores(store)
-            free_until, busy = self._agenda.next_occurrence(), self._agenda.has_backlog()
+            free_until, busy = self._agenda.next_occurrence(), self._agenda.anything_due()
             self._report(self._housekeeping.step(store, free_until=free_until, busy=busy))
         self._tell_observers(connected=True)  # an idle daemon stops between two turns
         store.sign_off()
@@ -404,7 +418,7 @@ class Loop:
             pause = min(cycle_at, chore_at) - now
             if self._outbox.ended:
                 pause = min(pause, _LOOK_FOR_OUTCOMES)
-            elif self._agenda.has_backlog():
+            elif self._agenda.anything_due():
                 pause = min(pause, _LOOK_FOR_ROOM)
             self._inbox.wait(pause, store.socket, for_messages=not self._outbox.ended)
 
@@ -573,7 +587,7 @@ class Daemon:
         return self._exit_code
 
     def _turn(self) -> None:
-        wake_at = min(self._watch.tick(), self._keep_the_second())
+        wake_at = min(self._watch.tick(), self._every_second())
         with suppress(Empty):
             self._receive(self._inbox.get(timeout=max(0, wake_at - monotonic())))
         # Not while there is a message: it may tell of firings that have just started.
@@ -584,6 +598,8 @@ class Daemon:
         match message:
             case Started(firings):
                 self._watch.add(firings)
+                if self.phase is Phase.CANCELLING:
+                    self._watch.cancel_all("shutdown")
             case Cancellations(operators):
                 self._watch.cancel_for_operators(operators)
             case Stop(insists):
@@ -630,7 +646,7 @@ class Daemon:
         self.phase, self._phase_began_at = phase, monotonic()
         self._loop_inbox.put(phase)
 
-    def _keep_the_second(self) -> float:
+    def _every_second(self) -> float:
         """Do what is done once a second. Returns when that is next."""
         now = monotonic()
         if now >= self._second_at:

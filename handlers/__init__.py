@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from handlers.framework.context import Context
 from handlers.framework.firing import ClaimedFiring, Failed, Unknown
 from jobs.payload import Payload, read_stored
+from jobs.text import storable, text_of
 
 __all__ = [
     "Action",
@@ -49,12 +50,12 @@ class Firing:
         return self._claimed.cancelled
 
     @property
-    def progress(self) -> object:
+    def progress(self) -> str:
         return self._claimed.progress
 
     @progress.setter
     def progress(self, progress: object) -> None:
-        self._claimed.progress = progress
+        self._claimed.progress = "" if progress is None else storable(text_of(progress))
 
     @property
     def warnings(self) -> int:
@@ -120,6 +121,10 @@ class Handler(BaseHandler):
 
 class Sender(Protocol):
     """One of the ways out, in `handlers.transport`. It begins and ends the firings given to it."""
+
+    @property
+    def line(self) -> str:
+        """Where its jobs wait while it is stalled."""
 
     def accepting(self) -> bool:
         """False while more could not be sent promptly."""

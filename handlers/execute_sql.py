@@ -63,13 +63,13 @@ class ExecuteSql(Handler):
         """Returns whether the session may be used again."""
         with suppress(psycopg.Error):
             if statements.reset(session) and not firing.cancelled:
-                self._connections.apply_settings(session, deadline())
+                self._connections.restore_settings(session, deadline())
                 return True
         return False
 
-    def _connect_ahead(self, payread_stored: list[str]) -> None:
+    def _connect_ahead(self, payloads: list[str]) -> None:
         databases: Counter[str | None] = Counter()
-        for text in payread_stored:
+        for text in payloads:
             with suppress(Exception):  # a bad payload fails its own firing, in a moment
                 databases[self.check(read_stored(text)).database] += 1
         for database, wanted in databases.items():

@@ -18,12 +18,12 @@ from sql.store.jobs import JobStore
 Progress = Callable[[int, int], None]
 
 
-class Verdict(NamedTuple):
+class ScheduleReview(NamedTuple):
     fault: BadInput | None  # why a new job could not have the schedule now
     one_time: bool  # if so, its only possible fault is that it has passed
 
 
-ScheduleCheck = Callable[[str, str], Verdict]
+ScheduleCheck = Callable[[str, str], ScheduleReview]
 
 _BATCH = 1000
 
@@ -97,15 +97,15 @@ def _timing_faults(draft: Draft, check_schedule: ScheduleCheck) -> Iterator[BadI
             yield verdict.fault
 
 
-def judge_schedule(text: str, zone: str) -> Verdict:
+def judge_schedule(text: str, zone: str) -> ScheduleReview:
     one_time = False
     try:
         schedule = parse_schedule(text, zone)
         one_time = isinstance(schedule.form, Once)
         schedule.first(time.time())
     except BadInput as fault:
-        return Verdict(fault, one_time)
-    return Verdict(None, one_time)
+        return ScheduleReview(fault, one_time)
+    return ScheduleReview(None, one_time)
 
 
 def store(jobs: JobStore, drafts: list[Draft], progress: Progress = _unwatched) -> None:

@@ -14,7 +14,7 @@ WORTH_WAITING = 30.0
 class Intervals:
     """The daemon's times, in seconds. Only tests change them."""
 
-    # A daemon that is silent for this long may be taken for dead.
+    # A daemon that is silent for this long may be taken for dead. The view `daemons` has it too.
     silence: float = 15.0
     # A later ALTER ROLE reaches only new sessions.
     connection_age: float = 50.0

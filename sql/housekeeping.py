@@ -29,7 +29,7 @@ class Housekeeping:
         self.rewinding.request()
         rezoning = Sweep(Store.rezone_jobs)
         zones = ZoneWatch(intervals.between_zone_checks, forget_zones, rezoning)
-        self._chores: tuple[_Pruning | Sweep | ZoneWatch, ...] = (
+        self._tasks: tuple[_Pruning | Sweep | ZoneWatch, ...] = (
             self._pruning,
             self.rewinding,
             zones,
@@ -37,20 +37,20 @@ class Housekeeping:
         )
 
     def due_at(self) -> float:
-        chore_at = min(chore.due_at for chore in self._chores)
-        return min(self._liveness_at, max(chore_at, self._not_before))
+        task_at = min(task.due_at for task in self._tasks)
+        return min(self._liveness_at, max(task_at, self._not_before))
 
     def step(self, store: Store, *, free_until: float, busy: bool) -> list[Outcome]:
         """Do some of what is due. Returns the firings that this has closed."""
         now = monotonic()
         closed = self.close_dead_daemons(store) if now >= self._liveness_at else []
-        chore = min(self._chores, key=attrgetter("due_at"))
-        if now >= max(chore.due_at, self._not_before):
+        task = min(self._tasks, key=attrgetter("due_at"))
+        if now >= max(task.due_at, self._not_before):
             if free_until < now + _LENGTH_OF_A_STEP:
                 self._not_before = now + _LENGTH_OF_A_STEP
             else:
                 self._pruning.loop_is_busy = busy
-                chore.step(store)
+                task.step(store)
         return closed
 
     def close_dead_daemons(self, store: Store) -> list[Outcome]:

@@ -32,7 +32,7 @@ class Agenda:
     def in_flight(self) -> dict[str, int]:
         return {action: len(runner.held) for action, runner in self._runners.items()}
 
-    def has_backlog(self) -> bool:
+    def anything_due(self) -> bool:
         return bool(self._wakeups.due)
 
     def next_occurrence(self) -> float:

@@ -40,7 +40,6 @@ class BatchRunner(Runner):
     def __init__(self, handler: BatchHandler, tell_loop: Callable[[Prepared], None]) -> None:
         super().__init__(handler)
         self._tell_loop = tell_loop
-        self._lines = {sender: type(sender).__name__ for sender in handler.senders()}
         self._held_by_line: dict[str, set[ClaimedFiring]] = defaultdict(set)
         self._full_since: dict[str, float] = {}
         self._unprepared_batches = 0
@@ -51,7 +50,8 @@ class BatchRunner(Runner):
         if self._unprepared_batches >= _MOST_UNPREPARED_BATCHES:
             return dict.fromkeys(lines, 0)
         free = {}
-        for sender, line in self._lines.items():
+        for sender in self.handler.senders():
+            line = sender.line
             room = _MESSAGES_IN_FLIGHT - len(self._held_by_line[line]) if sender.accepting() else 0
             free[line] = max(0, min(BATCH, room))
             if free[line]:
@@ -91,15 +91,15 @@ class BatchRunner(Runner):
             try:
                 delivery = self.handler.prepare(Firing(firing))
                 batches[delivery.sender][firing] = delivery.message
-                firing.line = self._lines[delivery.sender]
+                firing.line = delivery.sender.line
             except Exception as error:
                 firing.fail(error)
             firing.payload_text = ""  # so that one that waits for its answer holds little memory
         for sender, batch in batches.items():
-            if self._lines[sender] in claimed.stalled_lines:
+            if sender.line in claimed.stalled_lines:
                 for firing in batch:
                     firing.hand_back("skipped", "too many messages were waiting for an answer")
             else:
                 sender.send(batch)
-        by_line = {self._lines[sender]: list(batch) for sender, batch in batches.items()}
+        by_line = {sender.line: list(batch) for sender, batch in batches.items()}
         self._tell_loop(Prepared(claimed.firings[0].claim.action, by_line))

@@ -37,18 +37,18 @@ IN_FLIGHT = ACTING, PREPARING, QUEUED
 _moving = threading.Lock()
 
 
-class _Verdict(Exception):
+class _Stated(Exception):
     def __init__(self, error: object = "", detail: object = None, *_: object) -> None:
         super().__init__(error)
         self.error = text_of(error) or type(self).__name__
         self.detail = None if detail is None else text_of(detail)
 
 
-class Failed(_Verdict):
+class Failed(_Stated):
     """The action was refused or never sent. The text is the record's error."""
 
 
-class Unknown(_Verdict):
+class Unknown(_Stated):
     """The action was sent and no answer came."""
 
 
@@ -108,7 +108,7 @@ class ClaimedFiring:
         self.backend_pid: int | None = None
         self.on_cancel: Callable[[ClaimedFiring], None] | None = None
         self.cancelled = ""  # by whom
-        self.progress: object = ""
+        self.progress = ""
         self.warnings = 0
         self.line = USUAL_LINE  # where it is to wait if it is handed back
 
@@ -165,6 +165,10 @@ class ClaimedFiring:
         self.cancelled = by
         if self.on_cancel:
             self.on_cancel(self)
+
+    def mark_recorded(self) -> None:
+        """For the loop, once it has ended: no other move is left then."""
+        self.state = RECORDED
 
     def _leave(
         self,

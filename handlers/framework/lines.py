@@ -30,7 +30,7 @@ class WaitingLines:
         return line in self._lines
 
     def join(self, firing: ClaimedFiring, line: str) -> None:
-        """Beyond `longest` it waits in the database, unless its line is the one it came from."""
+        """Beyond `longest` it is handed back. The usual line needs no limit: it stops claims."""
         if line != USUAL_LINE and len(self._lines.get(line, ())) >= self._longest:
             firing.line = line
             firing.hand_back("skipped", "what it needs was not free in time")

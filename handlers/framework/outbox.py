@@ -3,7 +3,7 @@
 from math import inf
 from time import monotonic
 
-from handlers.framework.firing import HANDED_BACK, RECORDED, ClaimedFiring
+from handlers.framework.firing import HANDED_BACK, ClaimedFiring
 from jobs.durations import MICROSECONDS
 from sql.store.cycle import Changes, HandBack, Note, OpenCycle, Outcome
 
@@ -54,12 +54,12 @@ class Outbox:
     def committed(self, cycle: OpenCycle, *, last_try: bool) -> None:
         """What could not be handed back gets a record, unless it is worth another try."""
         for firing in self.ended:
-            firing.state = RECORDED
+            firing.mark_recorded()
         handed_back = self._handed_back
         self.ended, self._handed_back, self._notes = [], [], {}
         for firing in handed_back:
             if firing.id in cycle.undone:
-                firing.state = RECORDED
+                firing.mark_recorded()
             elif firing.id in cycle.locked and not last_try:
                 self._handed_back.append(firing)
             else:

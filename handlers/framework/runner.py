@@ -51,7 +51,7 @@ class Runner:
 
     def worth_claiming(self, line: str) -> bool:
         """Whether a claim is worth its round trips now, rather than a larger one in a moment."""
-        return self.rooms([line])[line] > 0
+        return self.rooms([line]).get(line, 0) > 0
 
     def start(self, firings: list[ClaimedFiring]) -> None:
         """Does not block."""

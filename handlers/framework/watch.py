@@ -5,7 +5,6 @@ from math import inf
 from time import monotonic
 
 from handlers.framework.firing import IN_FLIGHT, QUEUED, RECORDED, ClaimedFiring
-from jobs.text import storable, text_of
 from sql.store.cycle import Note
 
 TICK = 0.02  # how often it looks while there are firings
@@ -91,7 +90,7 @@ class Watch:
         detail = error = None
         if now - firing.since > _WORTH_A_NOTE:
             if firing.progress:
-                detail = storable(text_of(firing.progress))
+                detail = firing.progress
             elif firing.backend_pid:
                 detail = f"backend pid {firing.backend_pid}"
         if now - self._cancelled_at.get(firing, inf) >= firing.claim.confirms_within:

@@ -2,7 +2,7 @@
 
 from queue import SimpleQueue
 from time import sleep
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import psycopg
 
@@ -24,13 +24,19 @@ class _Sized(Protocol):
 T = TypeVar("T", bound=_Sized)
 
 
+class _Batch(NamedTuple, Generic[T]):
+    messages: dict[ClaimedFiring, T]
+    size: int
+
+
 class BatchWriter(Generic[T]):
     def __init__(self, context: Context, name: str) -> None:
+        self.line = name
         self._lease = context.settings.intervals.lease
         self._connections = context.shared(Connections)
         self._use = Use(Purpose(name, self._set_up))
         self._backlog = Backlog(context)
-        self._inbox: SimpleQueue[tuple[dict[ClaimedFiring, T], int]] = SimpleQueue()
+        self._inbox: SimpleQueue[_Batch[T]] = SimpleQueue()
         self._waits_for_a_slot = False
         spawn(name, self._serve)
 
@@ -44,17 +50,18 @@ class BatchWriter(Generic[T]):
     def send(self, batch: dict[ClaimedFiring, T]) -> None:
         size = sum([message.size for message in batch.values()])
         self._backlog.add(size)
-        self._inbox.put((batch, size))
+        self._inbox.put(_Batch(batch, size))
 
     def _set_up(self, session: Session, while_waiting: WhileWaiting) -> None:
         session.set_up_for_bookkeeping(self._lease, while_waiting)
 
     def _serve(self) -> None:
         while True:
-            self._handle(*self._inbox.get())
+            self._handle(self._inbox.get())
 
-    def _handle(self, batch: dict[ClaimedFiring, T], size: int) -> None:
-        self._backlog.remove(size)
+    def _handle(self, queued: _Batch[T]) -> None:
+        self._backlog.remove(queued.size)
+        batch = queued.messages
         session, reusable = None, False
         try:
             if session := self._connection(batch):

@@ -30,6 +30,8 @@ class _Batch(NamedTuple):
 class Bridge:
     """Other threads call its public methods, which only read `_why_down`. The rest is its own."""
 
+    line = "nats"
+
     def __init__(self, context: Context) -> None:
         self._context = context
         seeds = nats_settings.servers(context.settings.env)

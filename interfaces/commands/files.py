@@ -18,7 +18,7 @@ from sql.store.jobs import JobStore
 _EXPORT_DEPTH = 4  # the file, its jobs, a job's fields and its payload's keys each get lines
 
 
-class Plan(NamedTuple):
+class Differences(NamedTuple):
     added: list[str]
     modified: dict[str, list[str]]  # the fields that differ
     removed: list[str]
@@ -96,10 +96,10 @@ def _refuse_faults(path: str, drafts: list[Draft]) -> None:
         raise BadInput(output.counted(len(faults), "fault"), "nothing changed", field=path)
 
 
-def _plan(jobs: JobStore, drafts: list[Draft], globs: list[str]) -> Plan:
+def _plan(jobs: JobStore, drafts: list[Draft], globs: list[str]) -> Differences:
     kept = {draft.name for draft in drafts}
     others = [name for name in jobs.names() if name not in kept] if globs else []
-    return Plan(
+    return Differences(
         added=[draft.name for draft in drafts if not draft.version],
         modified={draft.name: draft.changes for draft in drafts if draft.version and draft.changes},
         removed=[name for name in others if any(fnmatchcase(name, glob) for glob in globs)],
@@ -107,7 +107,7 @@ def _plan(jobs: JobStore, drafts: list[Draft], globs: list[str]) -> Plan:
     )
 
 
-def _print(plan: Plan) -> None:
+def _print(plan: Differences) -> None:
     for name in plan.added:
         output.line(Styled(f"+ {name}", "green"))
     for name, fields in plan.modified.items():

@@ -42,7 +42,7 @@ class Source(NamedTuple):
     jobs: list[CronJob]
 
 
-class Verdict(NamedTuple):
+class ImportResult(NamedTuple):
     jobid: int
     name: str
     result: str  # imported, present or left
@@ -231,7 +231,7 @@ def _give_names(here: PgCronStore, pairs: list[tuple[Draft, CronJob]], role: str
     return taken
 
 
-def _verdict(draft: Draft, job: CronJob, earlier: bool, notes: list[str]) -> Verdict:
+def _verdict(draft: Draft, job: CronJob, earlier: bool, notes: list[str]) -> ImportResult:
     differing = ", ".join(name for name in draft.changes if name in _CARRIED)
     if earlier:
         draft.faults.clear()
@@ -246,7 +246,7 @@ def _verdict(draft: Draft, job: CronJob, earlier: bool, notes: list[str]) -> Ver
         result = "present"
     else:
         result = "imported"
-    return Verdict(
+    return ImportResult(
         jobid=job.jobid,
         name=draft.name,
         result=result,
@@ -255,7 +255,7 @@ def _verdict(draft: Draft, job: CronJob, earlier: bool, notes: list[str]) -> Ver
     )
 
 
-def _cut_over(verdicts: list[Verdict], access: CronAccess) -> CutOver:
+def _cut_over(verdicts: list[ImportResult], access: CronAccess) -> CutOver:
     # A job that was off in pg_cron stays paused.
     live = [job for job in verdicts if job.result != "left" and job.active_in_pg_cron]
     if not live:
@@ -270,7 +270,7 @@ def _cut_over(verdicts: list[Verdict], access: CronAccess) -> CutOver:
     )
 
 
-def _print(verdicts: list[Verdict], cut_over: CutOver, database: str, dry_run: bool) -> None:
+def _print(verdicts: list[ImportResult], cut_over: CutOver, database: str, dry_run: bool) -> None:
     results = {
         "imported": Styled("would import" if dry_run else "imported, paused", "green"),
         "present": Styled("imported earlier"),

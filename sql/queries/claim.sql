@@ -171,7 +171,7 @@ SELECT json_build_object(
 
 -- name: upcoming_payloads
 -- Of the next jobs of a type, for its handler to get ready. Large ones are not worth fetching twice.
-SELECT coalesce(json_agg(payload::text) FILTER (WHERE payload_size < 65536), '[]')
+SELECT coalesce(json_agg(payload::text) FILTER (WHERE payload_size < %(largest)s::integer), '[]')
 FROM (SELECT payload, payload_size FROM scheduler.job
       WHERE action = %(action)s::text AND line = '' AND next_at <= now() + interval '1 second'
       ORDER BY next_at LIMIT %(most)s::integer) AS soon;

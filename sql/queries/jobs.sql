@@ -15,10 +15,10 @@ SELECT * FROM scheduler.job_versions WHERE name = %(name)s ORDER BY version DESC
 
 -- name: similar_names
 -- Candidates for "did you mean": a slip leaves the start of a name right, or else its end.
-(SELECT name FROM scheduler.jobs WHERE name < %(name)s ORDER BY name DESC LIMIT 250)
-UNION (SELECT name FROM scheduler.jobs WHERE name > %(name)s ORDER BY name LIMIT 250)
+(SELECT name FROM scheduler.jobs WHERE name < %(name)s ORDER BY name DESC LIMIT %(of_each_kind)s)
+UNION (SELECT name FROM scheduler.jobs WHERE name > %(name)s ORDER BY name LIMIT %(of_each_kind)s)
 UNION (SELECT name FROM scheduler.jobs
-       WHERE right(name, length(%(name)s) / 2) = right(%(name)s, length(%(name)s) / 2) LIMIT 250);
+       WHERE right(name, length(%(name)s) / 2) = right(%(name)s, length(%(name)s) / 2) LIMIT %(of_each_kind)s);
 
 -- name: review_jobs
 SELECT version, changes, faults FROM scheduler.job_faults(%(jobs)s);

@@ -48,11 +48,13 @@ WHERE r.ctid = found.ctid AND r.daemon = %(daemon)s::text;
 -- name: hand_back
 -- Undoes claims whose action never started, as if they had not been made. One that cannot be
 -- undone, since its job has moved on, is left for "finish" to record.
-WITH found AS MATERIALIZED (
+WITH handed AS MATERIALIZED (
+    SELECT * FROM json_to_recordset(%(firings)s::json) AS o(id bigint, job_name text, line text)
+), found AS MATERIALIZED (
     SELECT r.*, j.job, o.line,
            r.manual OR j.active AND j.invalid IS NULL AND j.planned_from <= r.started_at
                        AND j.last_claimed = r.scheduled_for AS undoable
-    FROM json_to_recordset(%(firings)s::json) AS o(id bigint, job_name text, line text),
+    FROM handed o,
          LATERAL (SELECT ctid AS record, * FROM scheduler.running
                   WHERE job_name = o.job_name AND id = o.id AND daemon = %(daemon)s::text LIMIT 1) r
          LEFT JOIN LATERAL (SELECT ctid AS job, * FROM scheduler.job WHERE name = r.job_name
@@ -76,7 +78,12 @@ WITH found AS MATERIALIZED (
     RETURNING id
 )
 SELECT json_build_object(
-           'undone', coalesce(json_agg(id), '[]'),
+           -- One with no record was undone by a commit that the daemon never heard of.
+           'undone', coalesce(array_agg(id), '{}') || ARRAY(
+               SELECT o.id FROM handed o
+               WHERE (SELECT true FROM scheduler.firings f
+                      WHERE f.job_name = o.job_name AND f.id = o.id AND f.daemon = %(daemon)s::text
+                      LIMIT 1) IS NULL),
            'locked', ARRAY(SELECT id FROM found WHERE job IS NULL
                               AND (SELECT true FROM scheduler.job WHERE name = job_name))),
        CASE WHEN count(*) > 0 THEN pg_notify('scheduler', '') END

@@ -31,6 +31,7 @@ BATCH_BYTES = 4 << 20
 
 # Where a draining daemon puts the jobs that it may not fire, for the next one.
 SLOW_LINE = "\tslow"  # the tab keeps it apart from the lines that handlers name
+_WORTH_FETCHING = 1 << 16  # bytes of a payload, to connect ahead for it
 _QUICK = "5 seconds"
 
 _PREPARED = [
@@ -156,7 +157,9 @@ class Store:
         )
 
     def upcoming_payloads(self, action: str, most: int) -> list[str]:
-        return list(self._ask("upcoming_payloads", action=action, most=most))
+        return list(
+            self._ask("upcoming_payloads", action=action, most=most, largest=_WORTH_FETCHING)
+        )
 
     def drop_cancellations(self) -> None:
         self._ask("drop_cancellations")

@@ -10,6 +10,8 @@ from sql.client import Client, Instant, interval_text
 
 _DURATIONS = [name for name, field in FIELDS.items() if field.kind is DURATION]
 
+_SIMILAR_NAMES = 250
+
 
 class StoredJob(NamedTuple):
     name: str
@@ -73,7 +75,7 @@ class JobStore:
         return self._client.values(str, "job_names")
 
     def similar_names(self, name: str) -> list[str]:
-        return self._client.values(str, "similar_names", name=name)
+        return self._client.values(str, "similar_names", name=name, of_each_kind=_SIMILAR_NAMES)
 
     def missing(self, names: list[str]) -> list[str]:
         return self._client.values(str, "missing_names", names=names)

@@ -7,6 +7,7 @@ from tests.faults.watch import (
     SECONDLY,
     SHORT,
     assert_true_records,
+    at_gate,
     counting,
     effects,
     sessions,
@@ -14,6 +15,7 @@ from tests.faults.watch import (
     succeeds,
 )
 from tests.support.servers import wait_for
+from tests.support.staging import AT_THE_GATE, gate
 
 
 def caught(trap):
@@ -113,3 +115,24 @@ def test_a_stop_during_a_claim_leaves_nothing_running(db, daemon, proxy, committ
     # On a slow machine it may leave before it hears of the commit; then another can close it.
     assert "running" not in statuses(db, "job") or db.rows("SELECT 1 FROM scheduler.daemons")
     assert effects(db, "job") <= 1
+
+
+def test_a_hand_back_whose_commit_was_not_confirmed_leaves_no_stale_outcome(db, start, proxy):
+    """One quick firing makes the daemon claim ahead, and the next keeps its only worker."""
+    db.put_sql("quick", "SELECT 1")
+    db.put_sql("slow", AT_THE_GATE)
+    counting(db, "job", then="SELECT pg_sleep(0.5)")
+    start(db, proxy.url(db.url), SCHEDULER_WORKERS=1)
+    with gate(db) as open_gate:
+        hand_back = proxy.trap(b"EXECUTE hand_back")
+        with db.conn.transaction():
+            db.rows("SELECT scheduler.fire('quick'), scheduler.fire('slow')")
+            firing = db.fire("job")
+        caught(hand_back)
+        commit = proxy.trap(b"EXECUTE next_wakeups", answer=True)
+        hand_back.release()
+        caught(commit)
+        open_gate()
+        wait_for(lambda: not at_gate(db))
+        commit.cut()
+    assert db.outcome(firing).status == "succeeded" and effects(db, "job") == 1

@@ -162,6 +162,8 @@ def die():
     raise RuntimeError("a fault of the daemon's own")
 
 class HANDLER(BatchHandler):
+    line = "dying"
+
     def senders(self):
         return [self]
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 from contextlib import closing
 
+import psycopg
 import pytest
 
 from tests.faults.harm import limit_connections
@@ -126,3 +127,16 @@ def test_a_stuck_built_in_queue_does_not_hold_back_jetstream(db, start, nats):
             assert count(db, "running") < 200
     wait_for(lambda: count(db, "succeeded", "many.%") == 200)
     assert db.value("SELECT depth FROM scheduler_mq.queues") == 200
+
+
+def test_connections_that_are_slow_to_open_hold_no_worker_and_fail_in_the_end(db, start):
+    other = db.postgres.new_database()
+    start(db, SCHEDULER_WORKERS=2, PGCONNECT_TIMEOUT=6)
+    db.put("stuck", "execute_sql", {"statement": "SELECT 1", "database": other}, overlap=True)
+    with psycopg.connect(db.postgres.url(other)) as conn:
+        conn.execute("LOCK pg_class")  # which every new session reads
+        stuck = [db.fire("stuck") for _ in range(2)]
+        assert db.once("execute_sql", {"statement": "SELECT 1"}).status == "succeeded"
+        assert [db.firing(firing).status for firing in stuck] == ["running"] * 2
+        for record in map(db.outcome, stuck):
+            assert record.status == "failed" and "timeout expired" in record.error

@@ -36,6 +36,15 @@ def run(firing):
     return eval(firing.payload["run"], globals() | {"firing": firing})
 """
 MINIMAL = "ACTION = 'mine'\ndef run(firing): return 'done'"
+UNTIDY = """
+from handlers import Action, Handler
+
+ACTION = "untidy"
+
+class HANDLER(Handler):
+    def prepare(self, firing):
+        return Action(perform=lambda: "done", release=lambda: 1 / 0)
+"""
 SUBCLASS = """
 import pathlib, time
 from handlers import Handler
@@ -185,6 +194,19 @@ def test_a_subclass_that_has_acted_is_never_said_not_to_have_started(db, start, 
     (tmp_path / "go").touch()
     [record] = wait_for(lambda: db.firings("job", "succeeded"))
     assert record.started_at and record.detail == "done"
+
+
+def test_a_fault_after_the_action_does_not_change_its_record(db, start, tmp_path):
+    (path := tmp_path / "untidy.py").write_text(UNTIDY)
+    daemon = start(db, SCHEDULER_HANDLERS=path)
+    assert db.once("untidy", {}).status == "succeeded"
+    wait_for(lambda: "ZeroDivisionError" in daemon.log)
+
+
+def test_progress_may_be_anything(live):
+    odd = "type('Table', (), {'__bool__': lambda _: 1 / 0})()"
+    code = f"setattr(firing, 'progress', {odd}) or time.sleep(0.6)"
+    assert live.once("python", {"run": code}).status == "succeeded"
 
 
 def test_a_handler_sees_the_documented_attributes_and_no_others(live):

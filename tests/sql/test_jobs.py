@@ -70,6 +70,7 @@ def test_a_review_foretells_what_put_job_does(db):
         "grace": ["none", "59.999999s", "36525d"],
         "description": [None, "", "why"],
     }
+    assert choices.keys() == FIELDS.keys()
     chance = random.Random(1)
     given = {name: values[0] for name, values in choices.items()}
     with Database(connect(db.url)) as stores:

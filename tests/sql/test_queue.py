@@ -197,7 +197,8 @@ def test_a_stream_that_refuses_fails_the_firing_in_its_own_words(live, client):
 @pytest.mark.parametrize("answer", [None, b"ok", b"{}", b"[]"])
 def test_a_plain_subscriber_is_no_stream(live, client, answer):
     client.respond("plain", answer)
-    assert send(live, "jetstream:plain", timeout=1).status == "unknown"
+    record = send(live, "jetstream:plain", timeout=2)
+    assert (record.status, record.detail) == ("unknown", answer and answer.decode())
 
 
 @pytest.mark.parametrize(
