@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from handlers.framework.log_stream import LogStream
-from jobs.text import one_line, printable
+from jobs.text import one_line, printable, storable
 from sql.store.cycle import Outcome
 
 log = logging.getLogger("scheduler")
@@ -18,6 +18,7 @@ log = logging.getLogger("scheduler")
 _STDERR = 2
 _LINES_PER_BATCH = 20
 _ERROR_CHARACTERS = 500
+_LINE_BYTES = 32_768  # room for a long traceback
 _PRIORITIES = {"critical": syslog.LOG_CRIT, "error": syslog.LOG_ERR, "warning": syslog.LOG_WARNING}
 
 
@@ -68,7 +69,7 @@ class _Lines(logging.Formatter):
         self.style = style
 
     def format(self, record: logging.LogRecord) -> str:
-        message, level = super().format(record), record.levelname.lower()
+        message, level = storable(super().format(record), _LINE_BYTES), record.levelname.lower()
         if self.style == "journal":  # it stamps the time itself, and reads <N> as the priority
             return f"<{_PRIORITIES.get(level, syslog.LOG_INFO)}>{printable(message)}"
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")

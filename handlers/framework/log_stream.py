@@ -8,29 +8,34 @@ from collections import deque
 from contextlib import suppress
 
 from handlers.framework.threads import spawn
+from jobs.text import exception_text
 
-_MOST_LINES = 10_000
+_MOST_CHARACTERS = 4 << 20
 _LONGEST_FLUSH = 1.0
 
 
 class LogStream(logging.Handler):
-    """Beyond _MOST_LINES that wait, lines are counted and dropped."""
+    """Beyond _MOST_CHARACTERS that wait, lines are counted and dropped."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self._descriptor = descriptor
         self._changed = threading.Condition()
         self._lines: deque[str] = deque()  # the first is being written
-        self._dropped = 0
+        self._characters = self._dropped = 0
         self._writer: threading.Thread | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = self.format(record)
+        try:
+            line = self.format(record)
+        except Exception as error:  # raised in a handler, it would fail work that is done
+            place = f"{record.pathname}:{record.lineno}"
+            line = self._warning(f"cannot log the line at {place}: {exception_text(error)}")
         with self._changed:
             # Not before it is needed: local servers must be started before any thread.
             self._writer = self._writer or spawn("log", self._write_lines)
-            if len(self._lines) < _MOST_LINES:
-                self._lines.append(line)
+            if self._characters < _MOST_CHARACTERS:
+                self._add(line)
                 self._changed.notify_all()
             else:
                 self._dropped += 1
@@ -39,6 +44,10 @@ class LogStream(logging.Handler):
         with self._changed:
             self._changed.wait_for(lambda: not self._lines, _LONGEST_FLUSH)
 
+    def _add(self, line: str) -> None:
+        self._lines.append(line)
+        self._characters += len(line)
+
     def _write_lines(self) -> None:
         while True:
             with self._changed:
@@ -46,9 +55,10 @@ class LogStream(logging.Handler):
                 line = self._lines[0]
             self._write(f"{line}\n".encode(errors="backslashreplace"))
             with self._changed:
-                self._lines.popleft()
+                self._characters -= len(self._lines.popleft())
                 if self._dropped:
-                    self._lines.append(self._loss())
+                    loss = "lines of this log were dropped, since nobody was reading it"
+                    self._add(self._warning(f"{self._dropped} {loss}"))
                     self._dropped = 0
                 self._changed.notify_all()
 
@@ -58,6 +68,5 @@ class LogStream(logging.Handler):
                 select.select([], [self._descriptor], [])  # it may be set not to block
                 data = data[os.write(self._descriptor, data) :]
 
-    def _loss(self) -> str:
-        message = f"{self._dropped} lines of this log were dropped, since nobody was reading it"
+    def _warning(self, message: str) -> str:
         return self.format(logging.makeLogRecord({"levelname": "WARNING", "msg": message}))

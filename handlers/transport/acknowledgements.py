@@ -18,11 +18,12 @@ _STATES = "status", "outcome"
 _REFUSED = frozenset({"error", "fail", "failed", "failure", "denied", "refused", "rejected"})
 _REASONS = "message", "reason", "detail", "description", "error", "errors"
 _ERROR_STATUS = re.compile(r"[45]\d\d\b")
+_ERROR_CODES = frozenset(range(400, 600))
 _OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 # Lenient, so that no quirk elsewhere in a reply hides its error.
-_read_json = json.JSONDecoder(strict=False, parse_int=Number, parse_float=Number).decode
+_read_json = json.JSONDecoder(strict=False, parse_int=Number, parse_float=Number).raw_decode
 # It rounds numbers, and is many times faster. A server hangs up on a client that reads too slowly.
-_skim_json = json.JSONDecoder(strict=False, parse_int=float).decode
+_skim_json = json.JSONDecoder(strict=False, parse_int=float).raw_decode
 
 
 class _Refusal(NamedTuple):
@@ -52,7 +53,8 @@ def _refusal_in_headers(headers: dict[str, str], body: bytes) -> str | None:
     stated = [headers[name] for name in ("nats-service-error", "x-error") if name in headers]
     if code is None and not stated:
         return None
-    reason = next(filter(None, stated), None) or _reason_in_body(body)
+    reason = next(filter(None, [*stated, headers.get("description")]), None)
+    reason = reason or _reason_in_body(body)
     return f"{reason} ({code})" if code else reason
 
 
@@ -69,8 +71,9 @@ def _refusal_in_body(body: bytes, expect: Any) -> str | None:
         return None
     reply = _parse(body)
     for refusal in _refusals(_members(reply)):
-        # Where `expect` speaks of the very same key, it decides.
-        if _value_at(expect, refusal.keys) is _ABSENT:
+        # Where `expect` speaks of the very same key, it decides. But every list contains [] and
+        # every object {}, and whoever expects "errors": [] means none.
+        if _value_at(expect, refusal.keys) in (_ABSENT, [], {}):
             return refusal.reason
     if expect is _ABSENT or (reply is not _ABSENT and contains(reply, expect)):
         return None
@@ -86,25 +89,36 @@ def _holds_a_refusal(body: bytes) -> bool:
 
 def _refusals(reply: dict[str, Any]) -> Iterator[_Refusal]:
     if error := reply.get("error"):
-        yield _Refusal(("error",), body_text(error))
+        reason = _explained("error is true", reply | {"error": None}) if error is True else error
+        yield _Refusal(("error",), body_text(reason))
     for flag in _FLAGS:
-        if reply.get(flag) is False:
+        if _says(reply.get(flag), False):
             yield _Refusal((flag,), _explained(f"{flag} is false", reply))
     result = _members(reply.get("result"))
     outcome = result.get("outcome")
     if outcome is not None and body_text(outcome).lower() != "ok":
         sign = f"the outcome is {body_text(outcome)}"
         yield _Refusal(("result", "outcome"), _explained(sign, reply | result))
-    if any(reply.get(flag) is True for flag in _FLAGS):
+    if any(_says(reply.get(flag), True) for flag in _FLAGS):
         return  # what follows is then about something other than the request
     for key in _STATES:
-        if isinstance(state := reply.get(key), str) and state.lower() in _REFUSED:
-            yield _Refusal((key,), _explained(f"the {key} is {state}", reply))
+        if _is_refused(state := reply.get(key)):
+            yield _Refusal((key,), _explained(f"the {key} is {body_text(state)}", reply))
     # Beside results, a list of errors may tell of work that was done in part.
     errors = reply.get("errors")
     filled = {key.lower() for key, value in reply.items() if value is not None}
     if errors and isinstance(errors, list) and filled == {"errors"}:
         yield _Refusal(("errors",), dumps(errors))
+
+
+def _says(value: Any, truth: bool) -> bool:
+    return value is truth or (isinstance(value, str) and value.lower() == dumps(truth))
+
+
+def _is_refused(state: Any) -> bool:
+    if isinstance(state, str):
+        return state.lower() in _REFUSED or bool(_ERROR_STATUS.fullmatch(state))
+    return isinstance(state, float) and state in _ERROR_CODES  # every number is read as a float
 
 
 def _explained(sign: str, members: dict[str, Any]) -> str:
@@ -116,11 +130,14 @@ def _reason(members: dict[str, Any]) -> str | None:
     return next((body_text(members[key]) for key in _REASONS if members.get(key)), None)
 
 
-def _parse(body: bytes, read: Callable[[str], Any] = _read_json) -> Any:
+def _parse(body: bytes, read: Callable[[str], tuple[Any, int]] = _read_json) -> Any:
+    """An object counts whatever follows it, such as the NUL of a C string or a second line."""
+    text = body.decode("utf-8-sig", "replace").strip()
     try:
-        return read(body.decode("utf-8-sig", "replace"))
+        value, end = read(text)
     except ValueError:
         return _ABSENT
+    return value if end == len(text) or isinstance(value, dict) else _ABSENT
 
 
 def _members(value: Any) -> dict[str, Any]:

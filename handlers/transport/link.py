@@ -23,6 +23,7 @@ Unsent = deque[tuple[ClaimedFiring, Message]]
 PING_TIMEOUT = 5.0
 _NO_TIME_LIMIT = 10**9  # for nats-py, which must have one
 _GREETING_TIMEOUT = 1.0
+_BETWEEN_LIMIT_READINGS = 10.0
 _RETIRE_CHECK = 0.25
 # How the wait for the client to write out what it holds backs off.
 _PAUSE_STEP, _LONGEST_PAUSE = 0.001, 0.05
@@ -48,22 +49,12 @@ class Link:
         self._denials: Counter[str] = Counter()
         self._asked: set[str] = set()
         self._last_error: Exception | None = None
-        self._made_at = self._heard_at = monotonic()
+        self._made_at = self._heard_at = self._reread_limit_at = monotonic()
         self._lost: asyncio.Future[None] = asyncio.Future()
 
     async def connect(self) -> None:
-        await self._client.connect(
-            self.server.url,
-            **self.server.options,
-            name=self._name,
-            error_cb=self._on_error,
-            closed_cb=self._on_closed,
-            skip_subject_validation=True,  # check_subject is stricter
-            # Together, these keep the client from holding messages for a later connection.
-            allow_reconnect=False,
-            max_reconnect_attempts=1,
-            reconnect_time_wait=0,
-            pending_size=0,
+        await self._client.log_in(
+            self.server, self._name, error_cb=self._on_error, closed_cb=self._on_closed
         )
         await self._subscribe()
         info = self._client.info
@@ -93,6 +84,8 @@ class Link:
                 await self._confirm()
                 spellings.clear()
                 continue
+            if message.size > self._client.max_payload and monotonic() >= self._reread_limit_at:
+                await self._reread_limit()
             if not self._client.is_connected:
                 raise ConnectionError("the server closed the connection")
             unsent.popleft()
@@ -164,6 +157,13 @@ class Link:
         )
         await self.round_trip()
 
+    async def _reread_limit(self) -> None:
+        with suppress(Exception):  # then the limit that we know stands
+            await asyncio.wait_for(
+                self._client.reread_max_payload(self.server, self._name), _GREETING_TIMEOUT
+            )
+        self._reread_limit_at = monotonic() + _BETWEEN_LIMIT_READINGS
+
     def _begin(self, firing: ClaimedFiring, message: Message) -> bool:
         size, limit = message.size, self._client.max_payload
         if size > limit:  # the server would close the connection, with everyone's messages on it
@@ -210,10 +210,7 @@ class Link:
         await self._client.rtt(_NO_TIME_LIMIT)
 
     async def _on_reply(self, reply: Msg) -> None:
-        headers = {}
-        if reply.headers:
-            headers = {name.lower(): value for name, value in reply.headers.items()}
-        asking = self._replies.hear(reply.subject, headers, reply.data)
+        asking = self._replies.hear(reply.subject, reply.headers or {}, reply.data)
         self._heard_at = monotonic()
         if asking:
             await self._ask(asking.question, asking.address)

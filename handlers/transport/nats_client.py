@@ -1,13 +1,18 @@
-"""nats-py's client, made to heed all that a server says about itself."""
+"""nats-py's client, made to heed all that a server says about itself and to read any reply."""
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
 from nats.aio.client import Client
+
+from handlers.transport.nats_settings import Server
+
+_INLINE_STATUS = re.compile(r"NATS/1\.0 +(?P<status>\d+) *(?P<description>.*)", re.DOTALL)
 
 
 class InformedClient(Client):
@@ -18,12 +23,64 @@ class InformedClient(Client):
         self.info: dict[str, Any] = {}  # the latest value of each field
         self._on_lame_duck = on_lame_duck
 
+    async def log_in(self, server: Server, name: str, **callbacks: Any) -> None:
+        await self.connect(
+            server.url,
+            **server.options,
+            **callbacks,
+            name=name,
+            skip_subject_validation=True,  # check_subject is stricter
+            # Together, these keep the client from holding messages for a later connection.
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
+            pending_size=0,
+        )
+
+    async def reread_max_payload(self, server: Server, name: str) -> None:
+        """A server applies an account's new limit at once, but tells it only after a login."""
+        other = InformedClient(on_lame_duck=lambda: None)
+        try:
+            await other.log_in(server, name, error_cb=_ignore)
+            await other.flush()
+            # Behind a load balancer it may have reached another server.
+            if other.info["server_id"] == self.info["server_id"]:
+                self._max_payload = other.max_payload
+        finally:
+            await other.close()
+
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
         self.info |= info
         # The limit of an account or a user comes only after the login.
         self._max_payload = info.get("max_payload", self._max_payload)
         if info.get("ldm"):
             self._on_lame_duck()
+
+    async def _process_msg(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
+    ) -> None:
+        """Whatever nats-py cannot decode here ends its reading, for every other message too."""
+        readable = subject.decode(errors="replace").encode()
+        await super()._process_msg(sid, readable, b"", data, headers)  # we answer no reply
+
+    async def _process_headers(self, headers: bytes | None) -> dict[str, str]:
+        """By their names in lower case. Of a repeated one, the first that is not empty counts."""
+        if not headers:
+            return {}
+        first, *lines = headers.decode(errors="replace").split("\r\n")
+        found = {}
+        if inline := _INLINE_STATUS.fullmatch(first):
+            found = inline.groupdict()
+        for line in lines:
+            name, colon, value = line.partition(":")
+            name = name.strip().lower()
+            if colon and not found.get(name):
+                found[name] = value.strip()
+        return found
+
+
+async def _ignore(_: Exception) -> None:
+    """In place of nats-py's default, which logs a traceback."""
 
 
 async def greeted_addresses(url: str) -> list[str]:

@@ -20,6 +20,12 @@ from tests.support.staging import until_state
 DAEMON = [sys.executable, "scheduler.py"]
 
 
+def peak_memory(daemon):
+    """In kB."""
+    status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
 @pytest.fixture
 def piped(db):
     """A daemon whose output goes to a pipe that nobody reads yet."""
@@ -40,7 +46,7 @@ def test_a_log_that_nobody_reads_stops_neither_the_jobs_nor_the_stop(db, piped):
 def test_the_log_says_how_many_lines_it_dropped():
     flood = (
         "import logging, sys; from handlers.framework.log import log, start_logging;"
-        "start_logging('text'); [log.info('line %d', n) for n in range(30_000)];"
+        "start_logging('text'); [log.info('line %200d', n) for n in range(30_000)];"
         "print(flush=True); sys.stdin.read(); log.info('end')"
     )
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -54,6 +60,22 @@ def test_the_log_says_how_many_lines_it_dropped():
             written += not loss
         assert process.communicate()[1].endswith(" end\n")
     assert dropped > 0 and written + dropped == 30_000
+
+
+def test_what_a_handler_logs_neither_fails_it_nor_fills_the_memory(db, tmp_path, start):
+    (handler := tmp_path / "chatty.py").write_text(
+        "import logging\nACTION = 'chatty'\n"
+        "def run(firing):\n"
+        "    logging.info('sent %d', 'seven')\n"
+        "    for _ in range(100): logging.error('x' * 2_000_000)\n"
+    )
+    os.mkfifo(pipe := tmp_path / "log")
+    with open(pipe, "r+b", buffering=0) as unread:
+        command = ["sh", "-c", 'exec "$@" 2>"$0"', pipe, *DAEMON]
+        daemon = start(db, command=command, SCHEDULER_HANDLERS=handler)
+        assert db.once("chatty", {}).status == "succeeded"
+        assert peak_memory(daemon) < 160_000  # the lines come to 200 MB
+        assert b"chatty.py:4: TypeError" in unread.read(4096)
 
 
 @pytest.mark.parametrize("command", [DAEMON, [*COMMAND, "run"]], ids=["module", "run"])
@@ -114,5 +136,4 @@ def test_memory_follows_the_workers_and_not_the_number_of_errors(db, start, leve
     db.put_sql("job", f"DO $$ BEGIN RAISE {level} '%', repeat('x', 2000000); END $$", overlap=True)
     db.rows("SELECT scheduler.fire('job') FROM generate_series(1, 200)")
     wait_for(lambda: db.value("SELECT count(ended_at) FROM scheduler.firings") == 200, 120)
-    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())
-    assert int(peak[1]) < 160_000  # kB; the errors come to 400 MB
+    assert peak_memory(daemon) < 160_000  # the errors come to 400 MB

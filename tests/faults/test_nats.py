@@ -248,6 +248,21 @@ def test_a_message_over_its_accounts_limit_harms_no_other(db, start):
     assert "max_payload is 2000" in records["b"].error and len(heard) == 2
 
 
+def test_a_message_goes_out_once_a_reload_raises_its_accounts_limit(db, start):
+    config = "accounts { A { users: [{user: d, password: d}], limits: {max_payload: %d} } }"
+    with Nats(config % 2000) as nats, NatsClient(nats, "d", "d") as client:
+        heard = client.subscribe("t.x")
+        daemon = start(db, NATS_URL=nats.url, NATS_USER="d", NATS_PASSWORD="d")
+        assert db.once(*FORMS["note"]).status == "succeeded"
+        nats.reload(config % 9000)
+        raised = db.once("nats_publish", {"subject": "t.x", "body": "x" * 3000})
+        beyond = db.once("nats_publish", {"subject": "t.x", "body": "x" * 9000})
+        client.flush()
+        assert "lost the connection" not in daemon.log
+    assert (raised.status, len(heard)) == ("succeeded", 1)
+    assert "max_payload is 9000" in beyond.error
+
+
 @pytest.mark.parametrize(
     ("count", "reply"),
     [

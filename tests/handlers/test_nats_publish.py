@@ -187,6 +187,14 @@ def test_each_receiver_has_its_own_key_which_every_daemon_uses(db, start, server
         (b'\xef\xbb\xbf {"Success": false, "Message": "full"}', None, "full"),
         (b'{"ok": false, "reason": "closed"}', None, "closed (ok is false)"),
         (b'{"accepted": false}', None, "accepted is false"),
+        (b'{"success": "False"}', None, "success is false"),
+        (b'{"ok": false}\0', None, "ok is false"),
+        (b'{"ok": false}\n{"took": 3}\n', None, "ok is false"),
+        (b'{"error": true, "message": "closed"}', None, "closed (error is true)"),
+        (b'{"status": 403, "detail": "not you"}', None, "not you (the status is 403)"),
+        (b'{"status": "503"}', None, "the status is 503"),
+        (b'{"status": 202, "outcome": "500 rows"}', None, None),
+        (b'{"ok": "true", "status": 404}', None, None),
         (b'{"result": {"outcome": "denied"}}', None, "the outcome is denied"),
         (b'{"ok": true, "result": {"outcome": "busy", "message": "later"}}', None, "later"),
         (b'{"status": "error", "message": "no table"}', None, "no table"),
@@ -229,6 +237,10 @@ def test_an_error_reply_fails_the_firing_with_its_reason(live, client, body, hea
         ('"ok"', b"ok", "not JSON"),
         ('{"result": {"outcome": "noop"}}', b'{"result": {"outcome": "noop"}}', None),
         ('{"ok": false}', b'{"ok": false}', None),
+        ("7", b"7 errors", "not JSON"),
+        ('{"errors": []}', b'{"errors": []}', None),
+        ('{"errors": []}', b'{"errors": ["no field"]}', "no field"),
+        ('{"error": {}}', b'{"error": {"code": 7}}', '{"code":7}'),
         ('{"ok": true}', b'{"ok": false, "message": "closed"}', "closed"),
         ('{"id": 7}', b'{"id": 7, "error": "no such id"}', "no such id"),
         ('{"result": {"id": 7}}', b'{"result": {"id": 7, "outcome": "denied"}}', "denied"),
@@ -245,6 +257,22 @@ def test_the_reply_must_contain_what_is_expected(live, client, expect, body, err
 def test_an_error_header_outweighs_what_is_expected(live, client):
     client.respond("s", b'{"id": 7}', {"X-Error": "no"})
     assert publish(live, receiver="r", expect={"id": 7}).error == "no"
+
+
+@pytest.mark.parametrize(
+    ("head", "reply_to", "error"),
+    [
+        (b"NATS/1.0 500 Too busy\r\n\r\n", "", "Too busy (500)"),
+        (b"NATS/1.0 500 caf\xe9\r\n\r\n", "", "caf\ufffd (500)"),
+        (b"NATS/1.0\r\nX-Error: no\r\nX-Error:\r\n\r\n", "caf\udce9", "no"),
+        (b"NATS/1.0", "", None),
+    ],
+)
+def test_an_odd_reply_is_read_and_harms_no_other_message(live, client, head, reply_to, error):
+    client.respond("s", lambda message: client.publish_raw(message.reply, head, reply=reply_to))
+    record = publish(live, receiver="r")
+    assert (record.status, record.error) == ("failed" if error else "succeeded", error)
+    assert publish(live).status == "succeeded"
 
 
 def test_with_no_body_an_applications_own_keys_travel(live, client):

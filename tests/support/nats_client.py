@@ -50,6 +50,10 @@ class NatsClient:
             return self._write(f"PUB {subject} {reply} {len(body)}", body)
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         head = f"NATS/1.0\r\n{lines}\r\n".encode(errors="surrogateescape")
+        self.publish_raw(subject, head, body, reply)
+
+    def publish_raw(self, subject, head, body=b"", reply=""):
+        """`head` is the whole block of headers."""
         self._write(f"HPUB {subject} {reply} {len(head)} {len(head + body)}", head + body)
 
     def subscribe(self, subject):
@@ -108,7 +112,7 @@ class NatsClient:
 
     def _write(self, line, *data):
         with self.writing:
-            self.socket.sendall(b"\r\n".join((line.encode(), *data, b"")))
+            self.socket.sendall(b"\r\n".join((line.encode(errors="surrogateescape"), *data, b"")))
 
     def _read(self):
         with suppress(OSError), self.socket.makefile("rb") as stream:
