@@ -19,7 +19,11 @@ WITH page AS MATERIALIZED (
     DELETE FROM scheduler.finished WHERE id = ANY (ARRAY(
         SELECT id FROM scheduler.finished WHERE id = ANY (ARRAY(TABLE superfluous))
         FOR UPDATE SKIP LOCKED))
-    RETURNING job_name, status, warnings
+    RETURNING job_name, status, warnings, greatest(scheduled_for, ended_at) AS dated
+), noted AS (
+    -- By the records' own dates, since the clock that finds them old may be ahead.
+    UPDATE scheduler.setting SET pruned_until = (SELECT max(dated) FROM gone)
+    WHERE pruned_until < (SELECT max(dated) FROM gone)
 ), forgotten AS (
     DELETE FROM scheduler.trouble WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM scheduler.trouble WHERE job_name = ANY (ARRAY(

@@ -4,11 +4,7 @@
 UPDATE scheduler.setting SET retention = %(retention)s::interval;
 
 -- name: retention
--- In seconds. It is asked before pruning, so it notes how far that may go: a minute ahead, to save writes.
-WITH noted AS (
-    UPDATE scheduler.setting SET pruned_until = now() - retention + interval '1 minute'
-    WHERE pruned_until < now() - retention
-)
+-- In seconds.
 SELECT to_json(date_part('epoch', retention)) FROM scheduler.setting;
 
 -- name: note_zones

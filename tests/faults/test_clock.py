@@ -159,6 +159,26 @@ def test_jobs_go_on_although_the_clock_that_was_ahead_pruned_their_history(clock
     wait_for(lambda: db.rows(now, first.scheduled_for))
 
 
+def test_a_job_that_was_resumed_by_a_clock_beyond_the_retention_goes_on(clocked_db, start):
+    """No record of it reaches back to the right time, as that for missed occurrences would."""
+    db = clocked_db
+    daemon = start(db)
+    counting(db, "tick", SECONDLY)
+    first = succeeds(db, "tick")
+    db.rows("SELECT scheduler.pause('tick')")
+    assert daemon.stop() == 0
+    db.postgres.step(12 * MONTH)
+    db.rows("SELECT scheduler.resume('tick')")
+    daemon = start(db)
+    wait_for(lambda: db.firings("tick")[-1].scheduled_for > first.scheduled_for + timedelta(days=1))
+    assert daemon.stop() == 0
+    start(db)  # which prunes at once
+    wait_for(lambda: not db.firing(first.id))
+    db.postgres.step(-12 * MONTH)
+    now = "SELECT 1 FROM scheduler.firings WHERE scheduled_for BETWEEN %s AND now()"
+    wait_for(lambda: db.rows(now, first.scheduled_for))
+
+
 def test_a_clock_that_is_wrongly_behind_repeats_nothing_whose_record_was_pruned(clocked_db, start):
     db = clocked_db
     start(db, SCHEDULER_RETENTION="1s")
