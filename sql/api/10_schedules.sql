@@ -84,10 +84,10 @@ BEGIN
         RETURN schedule COLLATE "C" ~ '^@(hourly|daily|weekly|monthly|yearly|every [1-9][0-9]{0,3}[smhd])$';
     END IF;
     RETURN schedule COLLATE "C" ~ (
-        '^((\*|[0-5]?[0-9](-[0-5]?[0-9])?)(/([1-9]|[1-5][0-9]))?(,[0-5]?[0-9])* ){1,2}'  -- second, minute
-        '(\*|([01]?[0-9]|2[0-3])(-([01]?[0-9]|2[0-3]))?)(/([1-9]|1[0-9]))?(,([01]?[0-9]|2[0-3]))* '  -- hour
-        '(\*|[1-9]|1[0-9]|2[0-8]) (\*|[1-9]|1[0-2]) '  -- day, month
-        '(\*|[0-7](-[0-7])?(,[0-7])*|mon-fri|sun|mon|tue|wed|thu|fri|sat)$');
+        '^(([*]|[0-5]?[0-9](-[0-5]?[0-9])?)(/([1-9]|[1-5][0-9]))?(,[0-5]?[0-9])* ){1,2}'  -- second, minute
+        '([*]|([01]?[0-9]|2[0-3])(-([01]?[0-9]|2[0-3]))?)(/([1-9]|1[0-9]))?(,([01]?[0-9]|2[0-3]))* '  -- hour
+        '([*]|[1-9]|1[0-9]|2[0-8]) ([*]|[1-9]|1[0-2]) '  -- day, month
+        '([*]|[0-7](-[0-7])?(,[0-7])*|mon-fri|sun|mon|tue|wed|thu|fri|sat)$');
 END $$;
 
 -- One row if the schedule is refused, and otherwise none. The remedy may be ''. An unknown zone is

@@ -135,6 +135,13 @@ def test_put_job_says_what_the_command_line_says(db):
             assert stored == [(schedule_spelling(text), zone_spelling(zone))]
 
 
+def test_the_verdicts_do_not_depend_on_how_strings_are_read(db):
+    db.close()  # a session keeps the functions that it has compiled
+    db.rows("SET standard_conforming_strings = off")
+    assert_agreement(db, sorted(KNOWN), "UTC")
+    assert db.put_sql("job", "SELECT 1", "*/5 * * * *") == 1
+
+
 def test_the_same_table_of_mistakes(db):
     rows = db.rows("SELECT pattern, problem, remedy FROM scheduler.known_mistakes() ORDER BY rank")
     assert rows == MISTAKES
