@@ -45,8 +45,8 @@ def home(server):
     shutil.rmtree(home)
 
 
-def session(server, home, options):
-    command = [sys.executable, "-c", CONNECT, f"{server.url()}?{options}"]
+def session(server, home, options, first=""):
+    command = [sys.executable, "-c", first + CONNECT, f"{server.url()}?{options}"]
     env = clean_env(HOME=str(home))
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
@@ -67,3 +67,11 @@ def test_files_that_the_url_names_are_used_beside_a_closed_home(server, home):
 
 def test_the_files_in_an_open_home_are_used(server, home):
     assert session(server, home, "sslmode=verify-full") == "(True, '/CN=both')"
+
+
+def test_an_older_libpq_is_judged_by_the_accounts_home_and_not_by_the_variable(server, home):
+    """This libpq looks into the variable's, so its refusal shows that nothing was overridden."""
+    home.chmod(0)
+    older = "import psycopg; psycopg.pq.version = lambda: 140000"
+    with pytest.raises(AssertionError, match="Permission denied"):
+        session(server, home, "sslmode=require", first=older)
