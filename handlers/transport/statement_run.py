@@ -57,6 +57,7 @@ class StatementRun:
     def __init__(self, session: Session, firing: Firing, texts: list[bytes]) -> None:
         self._session, self._firing, self._texts = session, firing, texts
         self._tag = b""
+        self._has_committed = False  # as far as the server's answers show
         self._notices: _Notices | None = None  # most statements have none
 
     def perform(self) -> str | None:
@@ -65,10 +66,11 @@ class StatementRun:
         try:
             for done, text in enumerate(self._texts):
                 if done and firing.cancelled:
-                    raise Failed(f"cancelled by {firing.cancelled} after statement {done}")
+                    raise self._failed(f"cancelled by {firing.cancelled} after statement {done}")
                 self._send(text)
+                self._has_committed |= not session.in_transaction()
             if session.in_transaction():
-                raise Failed("it left a transaction open, which was rolled back; add COMMIT")
+                raise self._failed("it left a transaction open, which was rolled back; add COMMIT")
         except (Failed, Unknown) as verdict:
             verdict.detail = self._detail()
             raise
@@ -86,17 +88,23 @@ class StatementRun:
             while_waiting = session.cancelling(lambda: firing.cancelled)
             for result in session.results(text, while_waiting, rows=False):
                 self._tag = result.command_status or self._tag
+                self._has_committed |= self._tag == b"COMMIT"
                 completed += 1
         except Rejected as error:
             by = f"cancelled by {firing.cancelled}: " if firing.cancelled else ""
             if not completed or session.in_transaction() or not error.may_follow_a_commit:
-                raise Failed(f"{by}{error}") from None
+                raise self._failed(f"{by}{error}") from None
             # The server commits before it sends the last statement's tag.
             statements = count_statements(text)
             if statements is None:
                 raise Unknown(f"{by}{error}; it may have been committed by then") from None
             if completed < statements:
-                raise Failed(f"{by}{error}") from None
+                raise self._failed(f"{by}{error}") from None
+
+    def _failed(self, problem: str) -> Failed:
+        """Whoever fires the job again must know that a part of it is done."""
+        stays = "\nWhat it had committed before that stays." if self._has_committed else ""
+        return Failed(problem + stays)
 
     def _on_notice(self, result: PGresult) -> None:
         level = (result.error_field(pq.DiagnosticField.SEVERITY) or b"").decode(errors="replace")

@@ -75,6 +75,7 @@ def test_the_server_gets_the_very_text_from_the_daemons_own_role(live):
         ("COPY (SELECT 1 / (9999 - n) FROM generate_series(1, 9999) n) TO STDOUT", "22012", []),
         ("BEGIN; INSERT INTO t VALUES ('a')", "transaction open", []),
         ("BEGIN; INSERT INTO t VALUES ('a'); SELECT 1/0", "22012", []),
+        ("BEGIN; INSERT INTO t VALUES ('a'); COMMIT; SELECT 1/0", "22012", ["a"]),
         (
             "CREATE TEMP TABLE d (n int UNIQUE INITIALLY DEFERRED); INSERT INTO d VALUES (1), (1)",
             "23505",
@@ -85,6 +86,7 @@ def test_the_server_gets_the_very_text_from_the_daemons_own_role(live):
 def test_a_failure_keeps_only_what_was_committed_before_it(live, statement, error, stored):
     record = run(live, statement)
     assert record.status == "failed" and error in record.error
+    assert ("had committed" in record.error) == bool(stored)
     assert run(live, "COMMIT").status == "succeeded"
     assert values(live) == stored
 
