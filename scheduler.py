@@ -335,6 +335,7 @@ class Loop:
         settings = context.settings
         self._clock = Clock(settings.intervals)
         runners = {action: self._runner_for(handler) for action, handler in handlers.items()}
+        self._blocking = [action for action in handlers if isinstance(handlers[action], Handler)]
         self._agenda = Agenda(runners, self._clock)
         self._housekeeping = Housekeeping(self._clock, settings.intervals, _forget_zones)
         self._outbox = Outbox()
@@ -354,6 +355,7 @@ class Loop:
                     settings.database_url,
                     self._context.daemon,
                     settings.intervals,
+                    self._blocking,
                     may_install=starting,
                 )
                 with closing(store):
@@ -407,7 +409,7 @@ class Loop:
         """Wait for something to do. Returns whether that is a cycle, rather than a chore."""
         while True:
             self._read_inbox()
-            store_at = self._outbox.due_at(more_to_come=any(self._agenda.in_flight().values()))
+            store_at = self._outbox.due_at(may_linger=self._agenda.outcomes_may_linger())
             cycle_at = min(self._clock.beat_at, store_at, self._agenda.claim_at(self._phase))
             chore_at = min(self._housekeeping.due_at(), self._agenda.chore_at())
             now = monotonic()

@@ -35,7 +35,7 @@ _LARGEST_COUNT = 2**31 - 1  # that its column holds
 class Firing:
     """What a handler is told. docs/handlers.md has the meaning of each attribute."""
 
-    __slots__ = ("_claimed", "id", "job_name", "manual", "payload", "scheduled_for")
+    __slots__ = ("_claimed", "id", "job_name", "manual", "payload", "scheduled_for", "tenant")
 
     def __init__(self, claimed: ClaimedFiring) -> None:
         self._claimed = claimed
@@ -44,6 +44,22 @@ class Firing:
         self.scheduled_for: datetime = claimed.claim.scheduled_for
         self.manual: bool = claimed.claim.manual
         self.payload: Payload = read_stored(claimed.payload_text)
+        self.tenant: str | None = None
+        if (allowed := claimed.claim.allowed) is not None:
+            self.tenant = claimed.job_name.partition("/")[0]
+            if not allowed.get(self.tenant):
+                action = claimed.claim.action
+                raise Failed(f"never sent: tenant {self.tenant!r} may not use {action!r}")
+
+    @property
+    def allowed_text(self) -> str | None:
+        """`allowed` as JSON, for a handler that keeps what it has made of it."""
+        allowed = self._claimed.claim.allowed
+        return allowed[self.tenant] if allowed and self.tenant else None
+
+    @property
+    def allowed(self) -> Payload | None:
+        return read_stored(text) if (text := self.allowed_text) else None
 
     @property
     def cancelled(self) -> str:
@@ -76,6 +92,15 @@ class BaseHandler:
     def check(self, payload: Payload) -> object:
         """Raise BadInput, naming the key, if `payload` is wrong. Works without `open`."""
         return None
+
+    def check_allow(self, allowed: Payload) -> None:
+        """Raise BadInput if this value of a tenant's `allow` is malformed. Works without `open`."""
+
+    def check_permitted(self, payload: Payload, allowed: Payload) -> None:
+        """Raise BadInput if a tenant with that value may not fire this checked payload.
+
+        It tells people early. The handler must refuse the same at every firing.
+        """
 
     def open(self, context: Context) -> None:
         """Called once, before anything fires. Raises BadInput for a bad setting."""

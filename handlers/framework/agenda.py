@@ -19,7 +19,7 @@ class Agenda:
     def __init__(self, runners: Mapping[str, Runner], clock: Clock) -> None:
         self._runners, self._clock = runners, clock
         self._unhandled = Unhandled(runners)
-        self._wakeups = Wakeups(due=[], next_at={}, pending=False, clock=0)
+        self._wakeups = Wakeups(due=[], full=[], next_at={}, pending=False, clock=0)
         self._claim_from = 0.0
 
     def runner(self, action: str) -> Runner:
@@ -31,6 +31,10 @@ class Agenda:
 
     def in_flight(self) -> dict[str, int]:
         return {action: len(runner.held) for action, runner in self._runners.items()}
+
+    def outcomes_may_linger(self) -> bool:
+        """To be stored with those to come, unless something waits for the places that they free."""
+        return not self._wakeups.full and any(runner.held for runner in self._runners.values())
 
     def anything_due(self) -> bool:
         return bool(self._wakeups.due)
@@ -52,12 +56,10 @@ class Agenda:
         lines = {action: {USUAL_LINE} for action in (*self._runners, *self._wakeups.next_at)}
         for due in self._due(phase):
             lines.setdefault(due.action, {USUAL_LINE}).add(due.line)
-        rooms = []
-        for action, names in lines.items():
-            runner = self.runner(action)
-            timeout = None if runner.handler.timeout == inf else runner.handler.timeout
-            sizes = runner.rooms(names)
-            rooms += [Room(action, line, size, timeout) for line, size in sizes.items() if size]
+        rooms = [room for action, names in lines.items() for room in self._rooms(action, names)]
+        # A full line takes no share of the room, yet gets the places that this cycle frees.
+        for full in self._wakeups.full:
+            rooms += self._rooms(full.action, {full.line})
         return rooms
 
     def update(self, wakeups: Wakeups, asked: list[Room], asked_at: float, got_any: bool) -> None:
@@ -73,6 +75,12 @@ class Agenda:
     def do_chores(self, store: Store) -> None:
         for action, runner in self._runners.items():
             runner.do_chores(self._next_at(action), partial(store.upcoming_payloads, action))
+
+    def _rooms(self, action: str, lines: set[str]) -> list[Room]:
+        runner = self.runner(action)
+        timeout = None if runner.handler.timeout == inf else runner.handler.timeout
+        sizes = runner.rooms(lines)
+        return [Room(action, line, size, timeout) for line, size in sizes.items() if size]
 
     def _due(self, phase: Phase) -> list[Line]:
         return [due for due in self._wakeups.due if phase is Phase.RUNNING or due.line != SLOW_LINE]

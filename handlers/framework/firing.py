@@ -9,7 +9,7 @@ Any thread may move a firing on. Each move is made under a lock, so that only on
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
@@ -60,6 +60,7 @@ class Claim:
     scheduled_for: datetime
     occurrence: float  # the same, in seconds
     manual: bool
+    allowed: Mapping[str, str | None] | None  # as in StartedGroup
     timeout: float
     confirms_within: float
     start_by: float  # the end of its grace, by monotonic()

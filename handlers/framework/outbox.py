@@ -34,9 +34,9 @@ class Outbox:
     def firings(self) -> list[ClaimedFiring]:
         return self.ended + self._handed_back
 
-    def due_at(self, *, more_to_come: bool) -> float:
+    def due_at(self, *, may_linger: bool) -> float:
         """When a cycle should store it."""
-        if self._notes or (self.ended and not more_to_come):
+        if self._notes or (self.ended and not may_linger):
             return 0.0
         if self.ended:
             return min(self._hand_back_at, self.ended[0].ended_at + _LINGER)

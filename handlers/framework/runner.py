@@ -29,6 +29,7 @@ class Runner:
             scheduled_for=datetime.fromtimestamp(group.occurrence, UTC),
             occurrence=group.occurrence,
             manual=group.manual,
+            allowed=group.allowed,
             timeout=group.timeout or self.handler.timeout,
             confirms_within=self.handler.confirms_within,
             start_by=clock.local(group.occurrence + (group.grace or inf)),

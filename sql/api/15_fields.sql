@@ -1,6 +1,6 @@
 -- The functions that name every field of a job. PL/pgSQL cannot say "each field" without planning
 -- the statement again at every call, so they are written here, once for each upgrade, from the
--- columns of job_versions. A migration that adds a column there and to job has added a field.
+-- columns of job_version. A migration that adds a column there and to job has added a field.
 
 DO $do$
 DECLARE
@@ -21,8 +21,8 @@ BEGIN
              -- As an interval a year equals 360 days, yet it lasts longer.
              WHEN 'interval'::regtype THEN 'extract(epoch FROM %s.%I)'
              ELSE '%s.%I' END) AS how (compared)
-    WHERE attrelid = 'scheduler.job_versions'::regclass AND attnum > 0 AND NOT attisdropped
-      AND attname NOT IN ('name', 'version', 'removed', 'changed_at', 'changed_by');
+    WHERE attrelid = 'scheduler.job_version'::regclass AND attnum > 0 AND NOT attisdropped
+      AND attname NOT IN ('name', 'version', 'removed', 'changed_at', 'changed_by', 'tenant_id');
 
     EXECUTE format($create$
         CREATE OR REPLACE FUNCTION scheduler.changed_fields(old scheduler.job, j scheduler.job)
@@ -38,8 +38,8 @@ BEGIN
         CREATE OR REPLACE FUNCTION scheduler.insert_job(j scheduler.job) RETURNS boolean
         LANGUAGE plpgsql AS $$
         BEGIN
-            INSERT INTO scheduler.job (name, version, pending, %s)
-            VALUES (j.name, j.version, j.active, %s)
+            INSERT INTO scheduler.job (name, tenant_id, version, pending, %s)
+            VALUES (j.name, j.tenant_id, j.version, j.active, %s)
             ON CONFLICT (name) DO NOTHING;
             RETURN FOUND;
         END $$
@@ -68,8 +68,8 @@ BEGIN
         CREATE OR REPLACE FUNCTION scheduler.keep_version(j scheduler.job, removed boolean)
         RETURNS void LANGUAGE plpgsql AS $$
         BEGIN
-            INSERT INTO scheduler.job_versions (name, version, removed, %s)
-            VALUES (j.name, j.version, removed, %s);
+            INSERT INTO scheduler.job_version (name, tenant_id, version, removed, %s)
+            VALUES (j.name, j.tenant_id, j.version, removed, %s);
             NOTIFY scheduler;
         END $$
     $create$, fields, fields_of_j);

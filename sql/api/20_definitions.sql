@@ -5,8 +5,8 @@
 CREATE OR REPLACE FUNCTION scheduler.is_name(name text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN coalesce(length(name) BETWEEN 1 AND 200 AND name COLLATE "C" !~ CASE
     -- Where a character is a byte, 0x80-0x9f are parts of letters or letters themselves.
-    WHEN getdatabaseencoding() IN ('UTF8', 'LATIN1') THEN '[\x01-\x1f\x7f-\x9f]'
-    ELSE '[\x01-\x1f\x7f]' END, false);
+    WHEN getdatabaseencoding() IN ('UTF8', 'LATIN1') THEN $re$[\x01-\x1f\x7f-\x9f]$re$
+    ELSE $re$[\x01-\x1f\x7f]$re$ END, false);
 
 CREATE OR REPLACE FUNCTION scheduler.broken_rules(j scheduler.job, read_schedule boolean)
 RETURNS TABLE (field text, problem text, remedy text) LANGUAGE plpgsql STABLE AS $$
@@ -26,6 +26,10 @@ BEGIN
     END IF;
     IF NOT scheduler.is_name(j.action) THEN
         RETURN QUERY VALUES ('action', not_a_name, '');
+    ELSIF j.tenant_id IS NOT NULL THEN
+        RETURN QUERY SELECT 'action', format('tenant %L may not use %L', t.name, j.action),
+                            'the schema''s owner can allow it with `scheduler tenant put`'
+                     FROM scheduler.tenant t WHERE t.id = j.tenant_id AND NOT t.allow ? j.action;
     END IF;
     IF jsonb_typeof(j.payload) IS DISTINCT FROM 'object' THEN
         RETURN QUERY VALUES ('payload', 'must be a JSON object', '');
@@ -54,10 +58,43 @@ BEGIN
     RETURN j;
 END $$;
 
+-- The job that a member or a manager names, or null if there is none that it may see.
+CREATE OR REPLACE FUNCTION scheduler.find_job(job_name text, caller text, to_change boolean)
+RETURNS scheduler.job LANGUAGE plpgsql AS $$
+DECLARE
+    meant CONSTANT text := scheduler.meant_name(job_name, caller);
+    j scheduler.job;
+BEGIN
+    SELECT * INTO j FROM scheduler.job WHERE name = meant;
+    IF NOT FOUND OR NOT scheduler.may_manage(caller, j.tenant_id) THEN
+        RETURN NULL;
+    END IF;
+    -- Only now, so that nobody waits for, or holds, a job that is not theirs.
+    IF to_change THEN
+        SELECT * INTO j FROM scheduler.job
+        WHERE name = meant AND tenant_id IS NOT DISTINCT FROM j.tenant_id FOR UPDATE;
+    END IF;
+    RETURN j;
+END $$;
+
+CREATE OR REPLACE FUNCTION scheduler.existing_job(job_name text, caller text, to_change boolean)
+RETURNS scheduler.job LANGUAGE plpgsql AS $$
+DECLARE
+    j CONSTANT scheduler.job := scheduler.find_job(job_name, caller, to_change);
+BEGIN
+    IF j.name IS NULL THEN
+        RAISE undefined_object
+        USING MESSAGE = format('no job named %L', scheduler.meant_name(job_name, caller));
+    END IF;
+    RETURN j;
+END $$;
+
 -- What put_job would make of each definition in a JSON array, in order: the stored version (0 if
 -- none), the fields that differ, and the broken rules (null if none). What is unchanged breaks none.
 -- A new schedule is not read: the caller does that with the daemon's code, and put_job does it again.
-CREATE OR REPLACE FUNCTION scheduler.job_faults(definitions json)
+CREATE OR REPLACE FUNCTION scheduler.job_faults(
+    definitions json, caller scheduler.caller DEFAULT current_user
+)
 RETURNS TABLE (version integer, changes text[], faults json)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
@@ -67,7 +104,15 @@ DECLARE
 BEGIN
     FOR wanted IN SELECT * FROM json_populate_recordset(NULL::scheduler.job, definitions) LOOP
         wanted := scheduler.respelled(wanted);
-        SELECT * INTO old FROM scheduler.job j WHERE j.name = wanted.name;
+        wanted.name := scheduler.meant_name(wanted.name, caller);
+        wanted.tenant_id := scheduler.tenant_named_in(wanted.name);
+        IF NOT scheduler.reaches(caller, 'read', wanted.tenant_id) THEN
+            RETURN QUERY SELECT 0, '{}'::text[], json_build_array(json_build_object(
+                'field', 'name', 'problem', scheduler.outside_grants(caller), 'remedy', ''));
+            CONTINUE;
+        END IF;
+        SELECT * INTO old FROM scheduler.job j
+        WHERE j.name = wanted.name AND j.tenant_id IS NOT DISTINCT FROM wanted.tenant_id;
         version := coalesce(old.version, 0);
         changes := scheduler.changed_fields(old, wanted);
         faults := NULL;
@@ -79,22 +124,6 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION scheduler.existing_job(job_name text, to_change boolean) RETURNS scheduler.job
-LANGUAGE plpgsql AS $$
-DECLARE
-    j scheduler.job;
-BEGIN
-    IF to_change THEN
-        SELECT * INTO j FROM scheduler.job WHERE name = job_name FOR UPDATE;
-    ELSE
-        SELECT * INTO j FROM scheduler.job WHERE name = job_name;
-    END IF;
-    IF NOT FOUND THEN
-        RAISE undefined_object USING MESSAGE = format('no job named %L', job_name);
-    END IF;
-    RETURN j;
-END $$;
-
 -- Returns its version, or null if another transaction has just taken the name.
 CREATE OR REPLACE FUNCTION scheduler.create_job(wanted scheduler.job) RETURNS integer
 LANGUAGE plpgsql AS $$
@@ -102,16 +131,19 @@ DECLARE
     recent_firings CONSTANT integer := 100;
 BEGIN
     -- A name that was removed goes on counting its versions, and repeats no occurrence.
-    wanted.version := 1 + coalesce((SELECT v.version FROM scheduler.job_versions v
+    wanted.version := 1 + coalesce((SELECT v.version FROM scheduler.job_version v
                                     WHERE v.name = wanted.name ORDER BY v.version DESC LIMIT 1), 0);
     wanted.active := coalesce(wanted.active, true);
+    IF wanted.tenant_id IS NOT NULL THEN
+        PERFORM scheduler.count_new_job(wanted.tenant_id);
+    END IF;
     IF NOT scheduler.insert_job(wanted) THEN
         RETURN NULL;
     END IF;
     IF wanted.version > 1 THEN
         UPDATE scheduler.job j SET last_claimed = (
             SELECT max(scheduled_for) FROM (
-                SELECT f.scheduled_for FROM scheduler.firings f
+                SELECT f.scheduled_for FROM scheduler.all_firings f
                 WHERE f.job_name BETWEEN wanted.name AND wanted.name AND NOT f.manual
                 ORDER BY f.job_name DESC, f.id DESC LIMIT recent_firings) AS recent)
         WHERE j.name = wanted.name;
@@ -148,7 +180,7 @@ END $$;
 
 -- put_job, for a definition that is a row. Only its name and its fields are read.
 CREATE OR REPLACE FUNCTION scheduler.define_job(
-    wanted scheduler.job, if_version integer, may_have_passed boolean
+    wanted scheduler.job, if_version integer, may_have_passed boolean, caller text
 ) RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     only_at timestamptz;
@@ -157,6 +189,8 @@ DECLARE
     new_version integer;
 BEGIN
     wanted := scheduler.respelled(wanted);
+    wanted.name := scheduler.meant_name(wanted.name, caller);
+    wanted.tenant_id := scheduler.tenant_for_job(wanted.name, caller);
     SELECT string_agg(concat_ws('; ', field || ': ' || problem, nullif(remedy, '')), '; ')
     INTO faults FROM scheduler.broken_rules(wanted, read_schedule => true);
     IF faults IS NOT NULL THEN
@@ -165,6 +199,11 @@ BEGIN
     only_at := scheduler.only_occurrence(wanted.schedule, wanted.timezone);
     WHILE new_version IS NULL LOOP
         SELECT * INTO old FROM scheduler.job j WHERE j.name = wanted.name FOR UPDATE;
+        -- Only a transaction too old to see the tenant can have made such a job.
+        IF FOUND AND old.tenant_id IS DISTINCT FROM wanted.tenant_id THEN
+            RAISE object_not_in_prerequisite_state USING HINT = 'have a manager remove it',
+                MESSAGE = format('job %L was made before its tenant', wanted.name);
+        END IF;
         IF if_version <> coalesce(old.version, 0) THEN
             PERFORM scheduler.refuse_version(wanted.name, old.version, if_version);
         END IF;
@@ -189,12 +228,12 @@ BEGIN
 END $$;
 
 -- Creates or replaces a job and returns its version. if_version => 0 means "must not exist".
--- A new field's argument goes last, so that calls by position keep their meaning.
+-- A new field's argument goes just before "caller", so that calls by position keep their meaning.
 CREATE OR REPLACE FUNCTION scheduler.put_job(
     name text, schedule text, action text, payload jsonb DEFAULT '{}', timezone text DEFAULT 'UTC',
     active boolean DEFAULT NULL, timeout interval DEFAULT NULL, overlap boolean DEFAULT false,
     grace interval DEFAULT '1 hour', description text DEFAULT NULL, if_version integer DEFAULT NULL,
-    may_have_passed boolean DEFAULT false
+    may_have_passed boolean DEFAULT false, caller scheduler.caller DEFAULT current_user
 ) RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 DECLARE
@@ -210,13 +249,13 @@ BEGIN
     wanted.overlap := overlap IS TRUE;
     wanted.grace := grace;
     wanted.description := description;
-    RETURN scheduler.define_job(wanted, if_version, may_have_passed IS TRUE);
+    RETURN scheduler.define_job(wanted, if_version, may_have_passed IS TRUE, caller);
 END $$;
 
-CREATE OR REPLACE FUNCTION scheduler.set_active(job_name text, wanted boolean) RETURNS void
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION scheduler.set_active(job_name text, wanted boolean, caller text)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    old CONSTANT scheduler.job := scheduler.existing_job(job_name, true);
+    old CONSTANT scheduler.job := scheduler.existing_job(job_name, caller, to_change => true);
     j scheduler.job := old;
 BEGIN
     j.active := wanted;
@@ -224,31 +263,29 @@ BEGIN
     PERFORM scheduler.change_job(old, j);
 END $$;
 
-CREATE OR REPLACE FUNCTION scheduler.pause(name text) RETURNS void
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS 'SELECT scheduler.set_active(name, false)';
+CREATE OR REPLACE FUNCTION scheduler.pause(name text, caller scheduler.caller DEFAULT current_user)
+RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS 'SELECT scheduler.set_active(name, false, caller)';
 
-CREATE OR REPLACE FUNCTION scheduler.resume(name text) RETURNS void
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS 'SELECT scheduler.set_active(name, true)';
+CREATE OR REPLACE FUNCTION scheduler.resume(name text, caller scheduler.caller DEFAULT current_user)
+RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS 'SELECT scheduler.set_active(name, true, caller)';
 
 -- Returns whether there was such a job.
 CREATE OR REPLACE FUNCTION scheduler.remove_job(
-    name text, if_version integer DEFAULT NULL, if_exists boolean DEFAULT false
+    name text, if_version integer DEFAULT NULL, if_exists boolean DEFAULT false,
+    caller scheduler.caller DEFAULT current_user
 ) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 DECLARE
     old scheduler.job;
 BEGIN
-    IF if_exists THEN
-        PERFORM FROM scheduler.job j WHERE j.name = remove_job.name FOR UPDATE;
-        IF NOT FOUND THEN
-            RETURN false;
-        END IF;
+    IF if_exists AND (scheduler.find_job(name, caller, to_change => true)).name IS NULL THEN
+        RETURN false;
     END IF;
-    old := scheduler.existing_job(name, true);
+    old := scheduler.existing_job(name, caller, to_change => true);
     IF if_version <> old.version THEN
-        PERFORM scheduler.refuse_version(name, old.version, if_version);
+        PERFORM scheduler.refuse_version(old.name, old.version, if_version);
     END IF;
     PERFORM scheduler.withdraw_requests(old, 'the job was removed');
     DELETE FROM scheduler.job j WHERE j.name = old.name;
@@ -257,26 +294,27 @@ BEGIN
     RETURN true;
 END $$;
 
-CREATE OR REPLACE FUNCTION scheduler.schedule(name text, schedule text, statement text) RETURNS integer
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+CREATE OR REPLACE FUNCTION scheduler.schedule(
+    name text, schedule text, statement text, caller scheduler.caller DEFAULT current_user
+) RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 DECLARE
     old scheduler.job;
 BEGIN
-    IF statement IS NULL OR statement !~ '\S' THEN
+    IF statement IS NULL OR statement !~ '[^[:space:]]' THEN
         RAISE invalid_parameter_value USING MESSAGE = 'statement: must not be empty';
     END IF;
-    SELECT * INTO old FROM scheduler.job j WHERE j.name = schedule.name FOR UPDATE;
+    old := scheduler.find_job(name, caller, to_change => true);
     IF old.action IS DISTINCT FROM 'execute_sql' THEN
         RETURN scheduler.put_job(name, schedule, 'execute_sql',
-                                 jsonb_build_object('statement', statement));
+                                 jsonb_build_object('statement', statement), caller => caller);
     END IF;
     -- What this call has no argument for is kept: a new statement must not move to another database.
     old.schedule := schedule;
     old.payload := old.payload || jsonb_build_object('statement', statement);
-    RETURN scheduler.define_job(old, if_version => NULL, may_have_passed => false);
+    RETURN scheduler.define_job(old, if_version => NULL, may_have_passed => false, caller => caller);
 END $$;
 
-CREATE OR REPLACE FUNCTION scheduler.unschedule(name text) RETURNS boolean
-LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-AS 'SELECT scheduler.remove_job(name, if_exists => false)';
+CREATE OR REPLACE FUNCTION scheduler.unschedule(name text, caller scheduler.caller DEFAULT current_user)
+RETURNS boolean LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+AS 'SELECT scheduler.remove_job(name, if_exists => false, caller => caller)';

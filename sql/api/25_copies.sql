@@ -74,11 +74,10 @@ BEGIN
         RETURNING id, job_name, action, requested_at
     )
     INSERT INTO scheduler.finished (id, scheduled_for, ended_at, job_version, manual, job_name,
-                                    action, status, error)
-    SELECT id, requested_at, clock_timestamp(),
-           coalesce((SELECT version FROM scheduler.job WHERE name = job_name), 0), true, job_name,
-           action, 'unknown', 'withdrawn from this copy of the database; the original may have run it'
-    FROM gone
+                                    tenant_id, action, status, error)
+    SELECT gone.id, requested_at, clock_timestamp(), coalesce(j.version, 0), true, job_name, j.tenant_id,
+           gone.action, 'unknown', 'withdrawn from this copy of the database; the original may have run it'
+    FROM gone LEFT JOIN LATERAL (SELECT * FROM scheduler.job WHERE name = job_name LIMIT 1) j ON true
     ON CONFLICT (id) DO NOTHING;
 END $$;
 

@@ -35,12 +35,12 @@ FROM scheduler.trouble t;
 CREATE OR REPLACE FUNCTION scheduler.track_trouble() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     WITH touched AS MATERIALIZED (
-        SELECT w.job_name, max(w.ended_at) FILTER (WHERE w.status = 'succeeded') AS success_at
+        SELECT w.job_name, w.tenant_id, max(w.ended_at) FILTER (WHERE w.status = 'succeeded') AS success_at
         FROM written w
         WHERE w.daemon IS NOT NULL
           AND (w.status <> 'succeeded' OR w.warnings IS NOT NULL
                OR (SELECT true FROM scheduler.trouble t WHERE t.job_name = w.job_name LIMIT 1))
-        GROUP BY w.job_name
+        GROUP BY w.job_name, w.tenant_id
     ), replaced AS (
         DELETE FROM scheduler.trouble WHERE ctid = ANY (ARRAY(
             SELECT t.ctid FROM touched, LATERAL (
@@ -53,7 +53,8 @@ BEGIN
            CASE WHEN (SELECT true FROM scheduler.trouble t WHERE t.job_name = touched.job_name LIMIT 1)
                 THEN (SELECT greatest(max(s.last_success_at), touched.success_at)
                       FROM scheduler.trouble_success s WHERE s.job_name = touched.job_name)
-                ELSE (SELECT f.ended_at FROM scheduler.finished f
+                ELSE (SELECT CASE WHEN f.tenant_id IS NOT DISTINCT FROM touched.tenant_id THEN f.ended_at END
+                      FROM scheduler.finished f
                       WHERE f.job_name BETWEEN touched.job_name AND touched.job_name
                         AND f.status = 'succeeded'
                       ORDER BY f.job_name DESC, f.id DESC LIMIT 1) END

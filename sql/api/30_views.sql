@@ -2,26 +2,69 @@
 -- users must then drop their own views on it to upgrade.
 -- docs/architecture.md explains the forms that are there for the planner.
 
-CREATE OR REPLACE VIEW scheduler.jobs AS
-SELECT name, schedule, timezone, action, payload, active, timeout, overlap, grace, description,
-       version
-FROM scheduler.job;
+-- The first three are private.
+CREATE OR REPLACE VIEW scheduler.member_tenants AS
+SELECT name FROM scheduler.tenant WHERE id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
 
-CREATE OR REPLACE VIEW scheduler.firings AS
+CREATE OR REPLACE VIEW scheduler.visible_jobs AS
+SELECT CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END AS tenant, j.*
+FROM scheduler.job j
+WHERE (SELECT sees_all FROM scheduler.reader)
+   OR tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
+
+CREATE OR REPLACE VIEW scheduler.all_firings AS
 SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, status, error,
        nullif(concat_ws(E'\n',
            'due since ' || to_char(due_since AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"'),
            detail), '') AS detail,
-       daemon, manual, warnings
+       daemon, manual, warnings,
+       CASE WHEN tenant_id IS NOT NULL THEN split_part(job_name, '/', 1) END AS tenant, tenant_id
 FROM (SELECT id, job_name, job_version, action, scheduled_for, due_since, started_at, ended_at,
-             status, error, detail, daemon, manual, warnings
+             status, error, detail, daemon, manual, warnings, tenant_id
       FROM scheduler.finished
       UNION ALL
       SELECT id, job_name, job_version, action, scheduled_for, due_since, started_at, ended_at,
-             status, error, detail, daemon, manual, NULL::integer
+             status, error, detail, daemon, manual, NULL::integer, tenant_id
       FROM scheduler.running) AS f;
 
+CREATE OR REPLACE VIEW scheduler.tenants AS
+SELECT t.name, t.allow, t.max_jobs,
+       (SELECT c.max_running FROM scheduler.capacity c WHERE c.tenant_id = t.id) AS max_running,
+       (SELECT count(*) FROM scheduler.job j
+        WHERE j.name >= t.name || '/' AND j.name < t.name || '0') AS jobs,
+       t.created_at
+FROM scheduler.tenant t
+WHERE (SELECT sees_all FROM scheduler.reader)
+   OR t.id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
+
+CREATE OR REPLACE VIEW scheduler.jobs AS
+SELECT name, schedule, timezone, action, payload, active, timeout, overlap, grace, description,
+       version, tenant
+FROM scheduler.visible_jobs;
+
+CREATE OR REPLACE VIEW scheduler.job_versions AS
+SELECT name, schedule, timezone, action, payload, active, timeout, overlap, grace, description,
+       version, removed, changed_at, changed_by,
+       CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END AS tenant
+FROM scheduler.job_version
+WHERE (SELECT sees_all FROM scheduler.reader)
+   OR tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
+
+-- Two halves, of which one is run, so that a member's half can use the index of names.
+CREATE OR REPLACE VIEW scheduler.firings AS
+SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, status, error, detail,
+       daemon, manual, warnings, tenant
+FROM (SELECT true AS for_all, * FROM scheduler.all_firings
+      UNION ALL
+      SELECT false, * FROM scheduler.all_firings) AS f
+WHERE CASE WHEN for_all THEN (SELECT sees_all FROM scheduler.reader)
+           ELSE NOT (SELECT sees_all FROM scheduler.reader)
+                AND job_name >= (SELECT min(name || '/') FROM scheduler.member_tenants)
+                AND job_name < (SELECT max(name || '0') FROM scheduler.member_tenants)
+                AND tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]) END;
+
 -- Subqueries, not joins: each costs only when its column is read, and only for the rows shown.
+-- What an earlier tenant or job of the same name left is not this job's.
 CREATE OR REPLACE VIEW scheduler.job_status AS
 SELECT j.name,
        CASE WHEN NOT j.active THEN 'paused'
@@ -30,40 +73,47 @@ SELECT j.name,
             WHEN j.next_at IS NULL THEN 'done'
             ELSE 'active' END AS state,
        j.next_at,
-       (SELECT f.status FROM scheduler.firings f
+       (SELECT CASE WHEN f.tenant_id IS NOT DISTINCT FROM j.tenant_id THEN f.status END
+        FROM scheduler.all_firings f
         WHERE f.job_name BETWEEN j.name AND j.name AND f.status <> 'running'
         ORDER BY f.job_name DESC, f.id DESC LIMIT 1) AS last_status,
-       (SELECT f.ended_at FROM scheduler.firings f
+       (SELECT CASE WHEN f.tenant_id IS NOT DISTINCT FROM j.tenant_id THEN f.ended_at END
+        FROM scheduler.all_firings f
         WHERE f.job_name BETWEEN j.name AND j.name AND f.status <> 'running'
         ORDER BY f.job_name DESC, f.id DESC LIMIT 1) AS last_at,
        CASE WHEN (SELECT true FROM scheduler.trouble t WHERE t.job_name = j.name LIMIT 1)
             THEN (SELECT max(s.last_success_at) FROM scheduler.trouble_success s
                   WHERE s.job_name = j.name)
-            ELSE (SELECT f.ended_at FROM scheduler.finished f
+            ELSE (SELECT CASE WHEN f.tenant_id IS NOT DISTINCT FROM j.tenant_id THEN f.ended_at END
+                  FROM scheduler.finished f
                   WHERE f.job_name BETWEEN j.name AND j.name AND f.status = 'succeeded'
                   ORDER BY f.job_name DESC, f.id DESC LIMIT 1) END AS last_success_at,
        EXISTS (SELECT FROM scheduler.running r WHERE r.job_name = j.name) AS running,
        j.invalid AS invalid_reason,
        j.schedule, j.timezone, j.action,
        -- What a daemon should have acted on by now, if this is in the past.
-       CASE WHEN j.pending THEN j.planned_from ELSE j.next_at END AS waiting_from
-FROM scheduler.job j;
+       CASE WHEN j.pending THEN j.planned_from ELSE j.next_at END AS waiting_from,
+       j.tenant
+FROM scheduler.visible_jobs j;
 
 -- The names of the jobs whose latest firing failed, was skipped or has an unknown outcome.
 CREATE OR REPLACE VIEW scheduler.troubled_jobs AS
-SELECT name FROM scheduler.latest_trouble WHERE NOT warned
+SELECT j.name, j.tenant
+FROM scheduler.latest_trouble t JOIN scheduler.visible_jobs j USING (name) WHERE NOT t.warned
 UNION
-SELECT r.job_name FROM scheduler.running r
-WHERE r.status = 'unknown' AND EXISTS (SELECT FROM scheduler.job j WHERE j.name = r.job_name);
+SELECT j.name, j.tenant
+FROM scheduler.running r JOIN scheduler.visible_jobs j ON j.name = r.job_name WHERE r.status = 'unknown';
 
 -- The jobs whose latest firing succeeded with warnings, and how many it gave.
 CREATE OR REPLACE VIEW scheduler.warned_jobs AS
-SELECT name, warnings FROM scheduler.latest_trouble WHERE warned;
+SELECT j.name, t.warnings, j.tenant
+FROM scheduler.latest_trouble t JOIN scheduler.visible_jobs j USING (name) WHERE t.warned;
 
 -- Those that came with a copy are not waiting: the first daemon or thaw() gives them their records.
 CREATE OR REPLACE VIEW scheduler.fire_requests AS
-SELECT id, job_name, requested_at FROM scheduler.request
-WHERE made_on_copy IS NOT NULL OR NOT (SELECT is_copy FROM scheduler.origin);
+SELECT r.id, r.job_name, r.requested_at, j.tenant
+FROM scheduler.request r JOIN scheduler.visible_jobs j ON j.name = r.job_name
+WHERE r.made_on_copy IS NOT NULL OR NOT (SELECT is_copy FROM scheduler.origin);
 
 CREATE OR REPLACE VIEW scheduler.daemons AS
 SELECT id, host, pid, version, started_at, seen_at, links,
@@ -80,7 +130,9 @@ SELECT id AS installation, (SELECT max(version) FROM scheduler.migration) AS sch
        -- A copy is frozen before anyone has stored that.
        coalesce(frozen_at, CASE WHEN is_copy THEN now() END) AS frozen_at, frozen_by,
        -- Counts an action that outlived its timeout too: it is still at work.
-       (SELECT count(*) FROM scheduler.running) AS running,
+       (SELECT count(*) FROM scheduler.running
+        WHERE (SELECT sees_all FROM scheduler.reader)
+           OR tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[])) AS running,
        (SELECT retention FROM scheduler.setting) AS retention,
        is_copy
 FROM scheduler.installation, scheduler.origin;

@@ -15,9 +15,9 @@ BEGIN
             DELETE FROM scheduler.request WHERE job_name = j.name RETURNING id, requested_at
         )
         INSERT INTO scheduler.finished (id, scheduled_for, ended_at, job_version, manual, job_name,
-                                        action, status, error)
-        SELECT id, requested_at, clock_timestamp(), j.version, true, j.name, j.action, 'failed',
-               reason || ' before it started'
+                                        tenant_id, action, status, error)
+        SELECT id, requested_at, clock_timestamp(), j.version, true, j.name, j.tenant_id, j.action,
+               'failed', reason || ' before it started'
         FROM gone;
         GET DIAGNOSTICS withdrawn = ROW_COUNT;
     END IF;
@@ -25,17 +25,18 @@ BEGIN
 END $$;
 
 -- Returns the id that the firing's record will have.
-CREATE OR REPLACE FUNCTION scheduler.fire(name text) RETURNS bigint
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+CREATE OR REPLACE FUNCTION scheduler.fire(name text, caller scheduler.caller DEFAULT current_user)
+RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 DECLARE
-    j CONSTANT scheduler.job := scheduler.existing_job(name, false);
+    j CONSTANT scheduler.job := scheduler.existing_job(name, caller, to_change => false);
     firing bigint;
 BEGIN
     -- Holds off remove_job(), which must see this request, and does not hold off a claim.
-    PERFORM FROM scheduler.job WHERE job.name = j.name FOR KEY SHARE;
+    PERFORM FROM scheduler.job
+    WHERE job.name = j.name AND tenant_id IS NOT DISTINCT FROM j.tenant_id FOR KEY SHARE;
     IF NOT FOUND THEN
-        PERFORM scheduler.existing_job(name, false);  -- it was removed meanwhile, so this raises
+        RETURN scheduler.fire(name, caller);  -- it was removed meanwhile, and perhaps made again
     END IF;
     IF scheduler.copy_id() IS NOT NULL THEN
         PERFORM scheduler.skip_copied_ids();
@@ -47,21 +48,25 @@ BEGIN
 END $$;
 
 -- Returns how many firings it asked to stop. Those of a removed job can still be cancelled.
-CREATE OR REPLACE FUNCTION scheduler.cancel(name text) RETURNS integer
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+CREATE OR REPLACE FUNCTION scheduler.cancel(name text, caller scheduler.caller DEFAULT current_user)
+RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 DECLARE
+    j CONSTANT scheduler.job := scheduler.find_job(name, caller, to_change => false);
+    meant CONSTANT text := scheduler.meant_name(name, caller);
     withdrawn integer := 0;
     asked integer;
 BEGIN
-    IF EXISTS (SELECT FROM scheduler.job j WHERE j.name = cancel.name)
-       OR NOT EXISTS (SELECT FROM scheduler.running WHERE job_name = name) THEN
-        withdrawn := scheduler.withdraw_requests(scheduler.existing_job(name, false),
-                                                 'cancelled by operator ' || session_user);
+    IF j.name IS NOT NULL THEN
+        withdrawn := scheduler.withdraw_requests(j, 'cancelled by operator ' || session_user);
     END IF;
     INSERT INTO scheduler.cancellation (firing_id, job_name)
-    SELECT id, job_name FROM scheduler.running WHERE job_name = name;
+    SELECT id, job_name FROM scheduler.running
+    WHERE job_name = meant AND scheduler.reaches(caller, 'manage', tenant_id);
     GET DIAGNOSTICS asked = ROW_COUNT;
+    IF j.name IS NULL AND asked = 0 THEN
+        PERFORM scheduler.existing_job(name, caller, to_change => false);  -- to raise its error
+    END IF;
     NOTIFY scheduler;
     RETURN withdrawn + asked;
 END $$;
@@ -81,7 +86,7 @@ CREATE OR REPLACE FUNCTION scheduler.thaw() RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     is_copy CONSTANT boolean := scheduler.copy_id() IS NOT NULL;
-    thawed_at timestamptz;
+    moment timestamptz;
 BEGIN
     IF is_copy THEN
         LOCK scheduler.installation IN EXCLUSIVE MODE;  -- see check_for_copy()
@@ -91,11 +96,14 @@ BEGIN
         PERFORM scheduler.withdraw_copied_requests();
         PERFORM scheduler.adopt();
     END IF;
-    thawed_at := clock_timestamp();
-    UPDATE scheduler.installation SET frozen_at = NULL, frozen_by = NULL WHERE frozen_at IS NOT NULL;
-    IF FOUND OR is_copy THEN
-        UPDATE scheduler.job SET planned_from = thawed_at, pending = true, next_at = NULL
-        WHERE next_at <= thawed_at OR pending;
+    moment := clock_timestamp();
+    UPDATE scheduler.installation SET frozen_at = NULL, frozen_by = NULL, thawed_at = moment
+    WHERE frozen_at IS NOT NULL OR is_copy;
+    IF FOUND THEN
+        -- One open transaction must not keep all frozen. The claim skips what its jobs have missed.
+        UPDATE scheduler.job SET planned_from = moment, pending = true, next_at = NULL, line = ''
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM scheduler.job WHERE next_at <= moment OR pending
+                                FOR NO KEY UPDATE SKIP LOCKED));
         NOTIFY scheduler;
     END IF;
 END $$;

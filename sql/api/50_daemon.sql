@@ -13,9 +13,8 @@ END $$;
 CREATE OR REPLACE FUNCTION scheduler.key_for(receiver_name text) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT EXISTS (SELECT FROM scheduler.receiver_key WHERE receiver = receiver_name) THEN
-        -- gen_random_uuid() is the server's one strong source that needs no extension: 244 bits.
         INSERT INTO scheduler.receiver_key (receiver, key)
-        VALUES (receiver_name, replace(gen_random_uuid()::text || gen_random_uuid(), '-', ''))
+        VALUES (receiver_name, scheduler.new_key())
         ON CONFLICT DO NOTHING;
     END IF;
     RETURN (SELECT key FROM scheduler.receiver_key WHERE receiver = receiver_name);
@@ -26,9 +25,9 @@ CREATE OR REPLACE FUNCTION scheduler.close_orphans() RETURNS trigger LANGUAGE pl
 BEGIN
     WITH orphan AS (DELETE FROM scheduler.running WHERE daemon = old.id RETURNING *)
     INSERT INTO scheduler.finished (id, scheduled_for, due_since, started_at, ended_at, job_version,
-                                    manual, job_name, action, daemon, status, error, detail)
-    SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, action,
-           daemon, 'unknown', format('its daemon %s went silent', daemon), detail
+                                    manual, job_name, tenant_id, action, daemon, status, error, detail)
+    SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, tenant_id,
+           action, daemon, 'unknown', format('its daemon %s went silent', daemon), detail
     FROM orphan;
     RETURN NULL;
 END $$;

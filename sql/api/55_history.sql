@@ -6,11 +6,11 @@ CREATE OR REPLACE FUNCTION scheduler.known_quick(job_name text, usual_timeout in
 RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 DECLARE
     recent_firings CONSTANT integer := 100;
-    j CONSTANT scheduler.job := scheduler.existing_job(job_name, false);
+    j CONSTANT scheduler.job := (SELECT job FROM scheduler.job WHERE name = known_quick.job_name);
 BEGIN
     RETURN (coalesce(j.timeout, usual_timeout) <= within OR (
         SELECT f.ended_at - f.started_at <= within AND (
-                   SELECT (v.action, v.payload) = (j.action, j.payload) FROM scheduler.job_versions v
+                   SELECT (v.action, v.payload) = (j.action, j.payload) FROM scheduler.job_version v
                    WHERE v.name = j.name AND v.version = f.job_version)
         FROM (SELECT * FROM scheduler.finished r WHERE r.job_name BETWEEN j.name AND j.name
               ORDER BY r.job_name DESC, r.id DESC LIMIT recent_firings) f
@@ -25,7 +25,7 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     pruned_until CONSTANT timestamptz := (SELECT s.pruned_until FROM scheduler.setting s);
 BEGIN
-    IF (SELECT v.changed_at FROM scheduler.job_versions v WHERE v.name = job_name AND v.version = 1)
+    IF (SELECT v.changed_at FROM scheduler.job_version v WHERE v.name = job_name AND v.version = 1)
        > pruned_until THEN
         RETURN now();
     END IF;
@@ -43,7 +43,7 @@ DECLARE
     occurrence timestamptz;
 BEGIN
     FOR occurrence IN
-        SELECT f.scheduled_for FROM scheduler.firings f
+        SELECT f.scheduled_for FROM scheduler.all_firings f
         WHERE f.job_name BETWEEN job_name AND job_name AND NOT f.manual
         ORDER BY f.job_name DESC, f.id DESC
     LOOP

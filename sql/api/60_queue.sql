@@ -1,10 +1,13 @@
 -- The built-in queue: at-least-once delivery, oldest first.
 
-CREATE OR REPLACE VIEW scheduler_mq.queues AS
+CREATE OR REPLACE VIEW scheduler_mq.queues WITH (security_barrier) AS
 SELECT q.name AS queue, m.depth, clock_timestamp() - m.oldest AS oldest_age, q.created_at
 FROM scheduler_mq.queue q,
      LATERAL (SELECT count(*) AS depth, min(sent_at) AS oldest
-              FROM scheduler_mq.message WHERE queue = q.name) m;
+              FROM scheduler_mq.message WHERE queue = q.name) m
+WHERE has_function_privilege('scheduler_mq.uses_all()'::regprocedure, 'EXECUTE')
+   OR NOT has_function_privilege('scheduler_mq.is_member()'::regprocedure, 'EXECUTE')
+   OR q.name IN (SELECT queue FROM scheduler.inherited_grants WHERE role_name = current_user);
 
 -- Returns whether the queue is new.
 CREATE OR REPLACE FUNCTION scheduler_mq.create_queue(queue text) RETURNS boolean
@@ -23,6 +26,9 @@ CREATE OR REPLACE FUNCTION scheduler_mq.drop_queue(queue text) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     DELETE FROM scheduler_mq.message m WHERE m.queue = drop_queue.queue;
+    PERFORM scheduler.revoke_access(member.role_name, 'queue', queue => drop_queue.queue)
+    FROM unnest(ARRAY(SELECT g.role_name FROM scheduler.scoped_grants g WHERE g.queue = drop_queue.queue))
+         AS member (role_name);
     DELETE FROM scheduler_mq.queue q WHERE q.name = drop_queue.queue;
     RETURN FOUND;
 END $$;
@@ -50,11 +56,26 @@ BEGIN
         HINT = 'Create it with scheduler_mq.create_queue().';
 END $$;
 
-CREATE OR REPLACE FUNCTION scheduler_mq.send(queue text, message_type text, body text) RETURNS bigint
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    id CONSTANT bigint := (scheduler_mq.send_many(ARRAY[queue], ARRAY[message_type], ARRAY[body]))[1];
+-- To a role that was granted other queues, this one is not there.
+CREATE OR REPLACE FUNCTION scheduler_mq.is_hidden(queue text, caller text) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
+    IF NOT scheduler.is_confined(caller, 'queue') THEN
+        RETURN false;
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM scheduler.inherited_grants g
+                       WHERE g.role_name = caller::name AND g.queue = is_hidden.queue);
+END $$;
+
+CREATE OR REPLACE FUNCTION scheduler_mq.send(
+    queue text, message_type text, body text, caller scheduler.caller DEFAULT current_user
+) RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    id bigint;
+BEGIN
+    IF NOT scheduler_mq.is_hidden(queue, caller) THEN
+        id := (scheduler_mq.send_many(ARRAY[queue], ARRAY[message_type], ARRAY[body]))[1];
+    END IF;
     IF id IS NULL THEN
         PERFORM scheduler_mq.no_such_queue(queue);
     END IF;
@@ -63,7 +84,8 @@ END $$;
 
 -- A queue's size swings between analyses, and a plan made for an empty one must not read it whole.
 CREATE OR REPLACE FUNCTION scheduler_mq.read(
-    queue text, hide_for interval DEFAULT '30 seconds', max_messages integer DEFAULT 1
+    queue text, hide_for interval DEFAULT '30 seconds', max_messages integer DEFAULT 1,
+    caller scheduler.caller DEFAULT current_user
 ) RETURNS TABLE (id bigint, message_type text, body text, deliveries integer)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -73,6 +95,8 @@ BEGIN
     IF (hide_for >= '0' AND max_messages >= 1) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING MESSAGE =
             'hide_for must not be negative, and max_messages must be at least 1';
+    ELSIF scheduler_mq.is_hidden(queue, caller) THEN
+        PERFORM scheduler_mq.no_such_queue(queue);
     END IF;
     RETURN QUERY
     WITH taken AS (
@@ -91,10 +115,14 @@ BEGIN
 END $$;
 
 -- Returns whether the message was still there.
-CREATE OR REPLACE FUNCTION scheduler_mq.ack(queue text, id bigint) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+CREATE OR REPLACE FUNCTION scheduler_mq.ack(
+    queue text, id bigint, caller scheduler.caller DEFAULT current_user
+) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 BEGIN
+    IF scheduler_mq.is_hidden(queue, caller) THEN
+        RETURN false;
+    END IF;
     DELETE FROM scheduler_mq.message m WHERE m.queue = ack.queue AND m.id = ack.id;
     RETURN FOUND;
 END $$;

@@ -14,7 +14,7 @@ BEGIN
     END IF;
     IF path OPERATOR(pg_catalog.=) 'pg_catalog, pg_temp' THEN
         -- A daemon's own session, as opposed to one that runs a job's statement.
-        IF current_setting('application_name') ~ '^scheduler \S+ (loop|queue|keys)$' THEN
+        IF current_setting('application_name') ~ '^scheduler [^ ]+ (loop|queue|keys)$' THEN
             RETURN NULL;
         END IF;
         -- A call that waited for the upgrade runs on as it was defined before.

@@ -19,7 +19,7 @@ WITH stored AS (
     UPDATE scheduler.job j SET schedule = r.schedule, version = j.version + 1
     FROM respelled r WHERE j.name = r.name RETURNING j.*
 )
-INSERT INTO scheduler.job_versions (name, schedule, timezone, action, payload, active, timeout,
+INSERT INTO scheduler.job_version (name, schedule, timezone, action, payload, active, timeout,
                                     overlap, grace, description, version, removed)
 SELECT name, schedule, timezone, action, payload, active, timeout,
        overlap, grace, description, version, false
@@ -46,7 +46,7 @@ WITH stored AS (
     SET active = false, pending = false, next_at = NULL, invalid = NULL, version = j.version + 1
     FROM readable r WHERE j.name = r.name RETURNING j.*
 )
-INSERT INTO scheduler.job_versions (name, schedule, timezone, action, payload, active, timeout,
+INSERT INTO scheduler.job_version (name, schedule, timezone, action, payload, active, timeout,
                                     overlap, grace, description, version, removed)
 SELECT name, schedule, timezone, action, payload, active, timeout,
        overlap, grace, description, version, false

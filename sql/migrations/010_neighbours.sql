@@ -39,7 +39,7 @@ WITH written AS (
            (j.schedule, j.timezone, j.active) IS DISTINCT FROM (v.schedule, v.timezone, v.active)
            AS rescheduled
     FROM scheduler.job j LEFT JOIN LATERAL (
-        SELECT * FROM scheduler.job_versions WHERE name = j.name ORDER BY version DESC LIMIT 1) v ON true
+        SELECT * FROM scheduler.job_version WHERE name = j.name ORDER BY version DESC LIMIT 1) v ON true
     WHERE (j.version, j.schedule, j.timezone, j.action, j.payload, j.active, j.timeout, j.overlap,
            j.grace, j.description) IS DISTINCT FROM
           (v.version, v.schedule, v.timezone, v.action, v.payload, v.active, v.timeout, v.overlap,
@@ -54,7 +54,7 @@ WITH written AS (
     FROM written w WHERE j.name = w.name
     RETURNING j.*
 )
-INSERT INTO scheduler.job_versions (name, schedule, timezone, action, payload, active, timeout,
+INSERT INTO scheduler.job_version (name, schedule, timezone, action, payload, active, timeout,
                                     overlap, grace, description, version, removed, changed_by)
 SELECT name, schedule, timezone, action, payload, active, timeout, overlap, grace, description,
        version, false, 'a direct write'
@@ -67,7 +67,7 @@ WHERE NOT active AND (pending OR next_at IS NOT NULL);
 -- Active, yet never to fire. A one-time job that was claimed since it was planned is rightly done.
 UPDATE scheduler.job SET pending = true, planned_from = clock_timestamp()
 WHERE active AND NOT pending AND next_at IS NULL AND invalid IS NULL
-  AND (schedule !~* '^\s*@at\s' OR last_claimed IS NULL
+  AND (schedule !~* $re$^\s*@at\s$re$ OR last_claimed IS NULL
        OR last_claimed < date_trunc('second', planned_from));
 
 -- Requests that outlived their job would wait for ever.
@@ -79,6 +79,6 @@ WITH orphan AS (
 INSERT INTO scheduler.finished (id, scheduled_for, ended_at, job_version, manual, job_name, action,
                                 status, error)
 SELECT id, requested_at, clock_timestamp(),
-       coalesce((SELECT max(version) FROM scheduler.job_versions WHERE name = job_name), 1),
+       coalesce((SELECT max(version) FROM scheduler.job_version WHERE name = job_name), 1),
        true, job_name, action, 'failed', 'the job was removed before it started'
 FROM orphan;

@@ -8,24 +8,29 @@
 WITH locked AS (
     SELECT d.*, CASE WHEN %(quick_within)s::interval IS NULL THEN false
                      ELSE NOT scheduler.known_quick(d.name, make_interval(secs => room.usual_timeout),
-                                                    %(quick_within)s::interval) END AS slow
-    FROM json_to_recordset(%(rooms)s::json)
-         AS room(action text, line text, size integer, usual_timeout float8), LATERAL (
+                                                    %(quick_within)s::interval) END AS slow,
+           scheduler.places_needed(d.name, d.tenant_id, room.action = ANY (ARRAY(
+               SELECT json_array_elements_text(%(blocking)s::json)))) IS NOT NULL AS limited
+    FROM (SELECT action, line, usual_timeout,
+                 CASE line WHEN '' THEN size ELSE least(size, scheduler.lock_places(line)) END AS size
+          FROM json_to_recordset(%(rooms)s::json)
+               AS asked(action text, line text, size integer, usual_timeout float8)) AS room, LATERAL (
         SELECT *, sum(payload_size) OVER (ORDER BY at ROWS UNBOUNDED PRECEDING) - payload_size
                   AS bytes_before
         FROM (
             SELECT * FROM (
-                SELECT j.ctid AS job, j.name, j.schedule, j.timezone, j.payload_size,
-                       greatest(j.next_at, 'epoch') AS at, NULL::bigint AS request
+                SELECT j.ctid AS job, j.name, j.tenant_id, j.schedule, j.timezone, j.payload_size,
+                       greatest(j.next_at, 'epoch') AS at, NULL::tid AS request
                 FROM scheduler.job j
                 WHERE j.action = room.action AND j.line = room.line AND j.next_at <= now()
                   AND (SELECT scheduler.may_claim())
                 ORDER BY j.next_at LIMIT room.size FOR NO KEY UPDATE SKIP LOCKED) scheduled
             UNION ALL
             SELECT * FROM (
-                SELECT j.job, r.job_name, j.schedule, j.timezone, j.payload_size, r.requested_at, r.id
+                SELECT j.job, r.job_name, j.tenant_id, j.schedule, j.timezone, j.payload_size,
+                       r.requested_at, r.ctid
                 FROM scheduler.request r, LATERAL (
-                    SELECT ctid AS job, schedule, timezone, payload_size FROM scheduler.job
+                    SELECT ctid AS job, tenant_id, schedule, timezone, payload_size FROM scheduler.job
                     WHERE name = r.job_name LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j
                 WHERE r.action = room.action AND r.line = room.line
                   -- Not one that came with a copy, and was locked when those were withdrawn.
@@ -42,13 +47,17 @@ WITH locked AS (
 )
 SELECT json_agg(due_group)
 FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, date_part('epoch', at) AS at, request,
-             false AS pending, NULL::float8 AS last_claimed, slow, false AS ahead
-      FROM locked GROUP BY schedule, timezone, locked.at, request, slow
+             false AS pending, NULL::float8 AS last_claimed, slow, limited, false AS ahead
+      FROM locked GROUP BY schedule, timezone, locked.at, request, slow, limited
       UNION ALL
       SELECT array_agg(job)::text, schedule, timezone, date_part('epoch', at), NULL,
-             true, date_part('epoch', last_claimed), false,
+             true, date_part('epoch', last_claimed), false, false,
              at > now() + make_interval(secs => %(slack)s::float8)
       FROM pending GROUP BY schedule, timezone, at, last_claimed) AS due_group;
+
+-- name: take_places
+SELECT count(*) FROM scheduler.take_places(
+    %(groups)s::json, ARRAY(SELECT json_array_elements_text(%(blocking)s::json)));
 
 -- name: claim
 -- Moves each locked job on as planned, applies grace and overlap, and writes every record: 'running'
@@ -57,7 +66,7 @@ WITH plan AS MATERIALIZED (
     SELECT jobs::tid[], to_timestamp(next_at) AS next_at, to_timestamp(occurrence) AS occurrence,
            to_timestamp(due_since) AS due_since, request, invalid, lapsed
     FROM json_to_recordset(%(plans)s::json) AS p(
-        jobs text, next_at float8, occurrence float8, due_since float8, request bigint,
+        jobs text, next_at float8, occurrence float8, due_since float8, request tid,
         invalid text, lapsed boolean)
 ), moved AS (
     UPDATE scheduler.job j
@@ -67,19 +76,23 @@ WITH plan AS MATERIALIZED (
     FROM plan p, unnest(p.jobs) AS job
     WHERE j.ctid = job AND p.request IS NULL
     RETURNING NULL::bigint AS request, p.occurrence, p.due_since, p.invalid, p.lapsed,
-              j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+              j.name, j.tenant_id, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
 ), asked AS (
-    DELETE FROM scheduler.request WHERE id = ANY (ARRAY(SELECT request FROM plan))
+    DELETE FROM scheduler.request
+    WHERE ctid = ANY (ARRAY(SELECT request FROM plan WHERE request IS NOT NULL))
     RETURNING id, job_name, requested_at
 ), manual AS (
     SELECT r.id AS request, least(greatest(r.requested_at, 'epoch'), now()) AS occurrence,
            NULL::timestamptz AS due_since, NULL AS invalid, false AS lapsed,
-           j.name, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+           j.name, j.tenant_id, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
     FROM asked r, LATERAL (SELECT * FROM scheduler.job WHERE name = r.job_name LIMIT 1) j
 ), judged AS MATERIALIZED (
     SELECT coalesce(request, nextval('scheduler.firing_id')) AS id, c.*,
            CASE WHEN invalid IS NOT NULL THEN invalid
                 WHEN lapsed THEN 'its only occurrence passed while it was paused or frozen'
+                WHEN request IS NULL AND occurrence <= (SELECT thawed_at FROM scheduler.installation
+                                                        WHERE single AND thawed_at <= now())
+                THEN 'it was due before the last thaw'
                 WHEN now() - occurrence > grace
                 THEN format('grace: it could not start within %%s of its time', grace)
                 WHEN NOT overlap
@@ -102,14 +115,16 @@ WITH plan AS MATERIALIZED (
     SELECT * FROM judged WHERE refusal IS NULL AND id NOT IN (TABLE overlapping)
 ), started AS (
     INSERT INTO scheduler.running (id, scheduled_for, due_since, started_at, job_version, manual,
-                                   job_name, action, daemon)
-    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, action, %(daemon)s::text
+                                   job_name, tenant_id, action, daemon, places)
+    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, tenant_id, action,
+           %(daemon)s::text, scheduler.places_needed(name, tenant_id, action = ANY (ARRAY(
+               SELECT json_array_elements_text(%(blocking)s::json))))
     FROM starting
 ), refused AS (
     INSERT INTO scheduler.finished (id, scheduled_for, due_since, ended_at, job_version, manual,
-                                    job_name, action, daemon, status, error)
-    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, action, %(daemon)s::text,
-           CASE WHEN invalid IS NULL THEN 'skipped' ELSE 'failed' END,
+                                    job_name, tenant_id, action, daemon, status, error)
+    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, tenant_id, action,
+           %(daemon)s::text, CASE WHEN invalid IS NULL THEN 'skipped' ELSE 'failed' END,
            coalesce(refusal, 'overlap: another firing of the job started at the same moment')
     FROM judged WHERE refusal IS NOT NULL OR id IN (TABLE overlapping)
     RETURNING id, job_name, action, status, error
@@ -120,16 +135,23 @@ SELECT json_build_object(
         SELECT coalesce(json_agg(alike ORDER BY alike.occurrence), '[]')
         FROM (SELECT action, date_part('epoch', occurrence) AS occurrence, request IS NOT NULL AS manual,
                      date_part('epoch', timeout) AS timeout, date_part('epoch', grace) AS grace,
-                     json_agg(id) AS ids, json_agg(name) AS job_names, json_agg(payload::text) AS payloads
+                     json_agg(id) AS ids, json_agg(name) AS job_names, json_agg(payload::text) AS payloads,
+                     CASE WHEN s.tenant_id IS NOT NULL THEN (
+                         SELECT coalesce(json_object_agg(t.name, (t.allow -> s.action)::text), '{}')
+                         FROM scheduler.tenant t
+                         WHERE t.id = ANY (array_agg(s.tenant_id) FILTER (WHERE s.tenant_id IS NOT NULL))
+                     ) END AS allowed
               FROM starting s
-              GROUP BY s.action, s.occurrence, s.request IS NOT NULL, s.timeout, s.grace) AS alike));
+              GROUP BY s.action, s.occurrence, s.request IS NOT NULL, s.timeout, s.grace,
+                       s.tenant_id IS NOT NULL) AS alike));
 
 -- name: set_aside
 -- Moves locked jobs and requests to another line, unclaimed.
 WITH groups AS MATERIALIZED (
-    SELECT jobs::tid[], request FROM json_to_recordset(%(groups)s::json) AS g(jobs text, request bigint)
+    SELECT jobs::tid[], request FROM json_to_recordset(%(groups)s::json) AS g(jobs text, request tid)
 ), requests AS (
-    UPDATE scheduler.request SET line = %(line)s::text WHERE id = ANY (ARRAY(SELECT request FROM groups))
+    UPDATE scheduler.request SET line = %(line)s::text
+    WHERE ctid = ANY (ARRAY(SELECT request FROM groups WHERE request IS NOT NULL))
 )
 UPDATE scheduler.job j SET line = %(line)s::text
 FROM groups g, unnest(g.jobs) AS job WHERE j.ctid = job AND g.request IS NULL;
@@ -152,12 +174,15 @@ WITH RECURSIVE scheduled AS (
     SELECT n.* FROM requested r, LATERAL (
         SELECT action, line FROM scheduler.request WHERE (action, line) > (r.action, r.line)
         ORDER BY action, line LIMIT 1) n
+), due AS MATERIALIZED (
+    SELECT to_json(d) AS line,
+           d.line <> '' AND (SELECT free = 0 FROM scheduler.free_places WHERE line = d.line) IS TRUE AS is_full
+    FROM (SELECT action, line FROM scheduled WHERE next_at <= to_timestamp(%(claimed_at)s::float8)
+          UNION SELECT action, line FROM requested) AS d
 )
 SELECT json_build_object(
-    'due', (SELECT coalesce(json_agg(due), '[]')
-            FROM (SELECT action, line FROM scheduled
-                  WHERE next_at <= to_timestamp(%(claimed_at)s::float8)
-                  UNION SELECT action, line FROM requested) AS due),
+    'due', (SELECT coalesce(json_agg(line), '[]') FROM due WHERE NOT is_full),
+    'full', (SELECT coalesce(json_agg(line), '[]') FROM due WHERE is_full),
     'next_at', (SELECT coalesce(json_object_agg(s.action, date_part('epoch', n.next_at)), '{}')
                 FROM scheduled s, LATERAL (
                     SELECT next_at FROM scheduler.job

@@ -1,22 +1,13 @@
 -- Seeing what happened, through the views that "read" opens. Firing ids follow time, so the newest
 -- are found by id. docs/architecture.md explains the forms that are there for the planner.
 
--- name: job_firings
--- The newest, less those that ended before "since". Reading on for more could mean reading all.
-SELECT * FROM (
-    SELECT * FROM scheduler.firings
-    WHERE job_name BETWEEN %(name)s AND %(name)s
-      AND (NOT %(failed)s OR status <> 'succeeded' AND status <> 'running')
-    ORDER BY job_name DESC, id DESC LIMIT %(limit)s) f
-WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s);
-
--- name: all_firings
--- As "job_firings", of every job.
-SELECT * FROM (
-    SELECT * FROM scheduler.firings
-    WHERE NOT %(failed)s OR status <> 'succeeded' AND status <> 'running'
-    ORDER BY id DESC LIMIT %(limit)s) f
-WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s);
+-- name: newest_firings
+-- Less those that ended before "since". Reading on for more could mean reading all.
+SELECT * FROM scheduler.firings
+WHERE id = ANY (ARRAY(
+    SELECT id FROM scheduler.latest_firings(%(name)s, failed_only => %(failed)s, most => %(limit)s)
+    WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s)))
+ORDER BY id + 0 DESC;
 
 -- name: firings_ended_since
 -- It reads every match. The + 0 keeps the planner from walking all firings by id in search of them.
@@ -27,10 +18,8 @@ WHERE (ended_at >= to_timestamp(%(since)s) OR ended_at IS NULL AND now() >= to_t
 ORDER BY id + 0 DESC LIMIT %(limit)s;
 
 -- name: last_error
--- The one that ended last: a long firing has a lower id than the skips that it causes.
 SELECT * FROM scheduler.firings
-WHERE job_name BETWEEN %(name)s AND %(name)s AND status <> 'succeeded' AND status <> 'running'
-ORDER BY job_name DESC, ended_at DESC, id DESC LIMIT 1;
+WHERE job_name = %(name)s AND id = (SELECT id FROM scheduler.last_error(%(name)s));
 
 -- name: known_outcomes
 SELECT * FROM scheduler.firings
@@ -44,7 +33,7 @@ SELECT * FROM scheduler.firings WHERE job_name = %(name)s AND ended_at IS NULL O
 SELECT * FROM scheduler.firings WHERE job_name = %(name)s AND id = %(id)s;
 
 -- name: newest_firing
-SELECT id FROM scheduler.firings ORDER BY id DESC LIMIT 1;
+SELECT id FROM scheduler.latest_firings(most => 1);
 
 -- name: firings_since
 -- For --follow, in one snapshot: what became of the ids above "after" and of those still "awaited",

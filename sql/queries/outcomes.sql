@@ -10,12 +10,13 @@ WITH ended AS (
           LATERAL (SELECT ctid FROM scheduler.running
                    WHERE job_name = o.job_name AND id = o.id LIMIT 1) found
     WHERE r.ctid = found.ctid AND r.daemon = %(daemon)s::text
-    RETURNING r.scheduled_for, r.due_since, r.job_version, r.manual, r.action, r.daemon, o.*
+    RETURNING r.scheduled_for, r.due_since, r.job_version, r.manual, r.tenant_id, r.action, r.daemon, o.*
 ), stored AS (
     INSERT INTO scheduler.finished (id, scheduled_for, due_since, started_at, ended_at, job_version,
-                                    manual, job_name, action, daemon, status, error, detail, warnings)
+                                    manual, job_name, tenant_id, action, daemon, status, error, detail,
+                                    warnings)
     SELECT id, scheduled_for, due_since, started_at, ended_at, job_version,
-           manual, job_name, action, daemon, status, error, detail,
+           manual, job_name, tenant_id, action, daemon, status, error, detail,
            CASE WHEN %(warnings)s::jsonb IS NOT NULL THEN (%(warnings)s::jsonb ->> id::text)::integer END
     FROM ended
 )
@@ -81,7 +82,7 @@ SELECT json_build_object(
            -- One with no record was undone by a commit that the daemon never heard of.
            'undone', coalesce(array_agg(id), '{}') || ARRAY(
                SELECT o.id FROM handed o
-               WHERE (SELECT true FROM scheduler.firings f
+               WHERE (SELECT true FROM scheduler.all_firings f
                       WHERE f.job_name = o.job_name AND f.id = o.id AND f.daemon = %(daemon)s::text
                       LIMIT 1) IS NULL),
            'locked', ARRAY(SELECT id FROM found WHERE job IS NULL
@@ -99,9 +100,9 @@ WITH lost AS (
     RETURNING *, started_at = to_timestamp(%(claim_in_doubt)s::float8) AS unstarted
 )
 INSERT INTO scheduler.finished (id, scheduled_for, due_since, started_at, ended_at, job_version,
-                                manual, job_name, action, daemon, status, error, detail)
+                                manual, job_name, tenant_id, action, daemon, status, error, detail)
 SELECT id, scheduled_for, due_since, CASE WHEN unstarted IS NOT TRUE THEN started_at END, now(),
-       job_version, manual, job_name, action, daemon,
+       job_version, manual, job_name, tenant_id, action, daemon,
        CASE WHEN unstarted THEN 'failed' ELSE 'unknown' END,
        CASE WHEN unstarted THEN 'never started: the connection was lost while it was being claimed'
             ELSE 'its outcome was lost in a failover or a restore' END, detail

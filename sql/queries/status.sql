@@ -32,9 +32,7 @@ FROM shown,
                      (array_agg(warnings ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_warnings,
                      (array_agg(status ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_status,
                      (array_agg(ended_at ORDER BY id DESC) FILTER (WHERE status <> 'running'))[1] AS last_at
-              FROM (SELECT id, status, ended_at, warnings FROM scheduler.firings
-                    WHERE job_name BETWEEN shown.name AND shown.name
-                    ORDER BY job_name DESC, id DESC LIMIT %(outcomes)s) f) r
+              FROM scheduler.latest_firings(shown.name, most => %(outcomes)s)) r
 ORDER BY shown.troubled DESC, shown.name;
 
 -- name: job_state

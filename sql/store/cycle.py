@@ -93,10 +93,11 @@ class DueGroup(NamedTuple):
     schedule: str
     timezone: str
     at: int  # what is due; or, if pending, after when the first occurrence is wanted
-    request: int | None
+    request: str | None  # its row's address
     pending: bool
     last_claimed: float | None
     slow: bool  # this daemon is draining, and these are not known to be quick
+    limited: bool  # each needs a place in a limit on what runs at once
     ahead: bool  # they were last planned or claimed by a clock that has since been put back
 
 
@@ -104,7 +105,7 @@ class Plan(TypedDict):
     """What becomes of a DueGroup. With no `occurrence` or `request`, nothing fires."""
 
     jobs: str
-    request: NotRequired[int]
+    request: NotRequired[str]
     occurrence: NotRequired[float | None]
     due_since: NotRequired[int | None]  # the first of several occurrences that became one
     next_at: NotRequired[int | None]
@@ -135,10 +136,13 @@ class StartedGroup(NamedTuple):
     ids: list[int]
     job_names: list[str]
     payloads: list[str]
+    # None if the jobs have no tenant. Else what each tenant's `allow` says of this type, as JSON.
+    allowed: dict[str, str | None] | None
 
 
 class Wakeups(NamedTuple):
     due: list[Line]  # those that have something unclaimed
+    full: list[Line]  # likewise, but they wait for a running firing to end
     next_at: dict[str, float]  # each type's next occurrence
     pending: bool  # whether a job waits for its first occurrence to be computed
     clock: float

@@ -69,9 +69,14 @@ class Swept(NamedTuple):
 
 
 class Store:
-    def __init__(self, url: str, daemon: str, intervals: Intervals, *, may_install: bool) -> None:
-        """Connect, and upgrade the schema or, if it may, install it."""
-        self._daemon, self._timeout = daemon, intervals.silence
+    def __init__(
+        self, url: str, daemon: str, intervals: Intervals, blocking: list[str], *, may_install: bool
+    ) -> None:
+        """Connect, and upgrade the schema or, if it may, install it.
+
+        `blocking` are the action types that count towards a tenant's max_running.
+        """
+        self._daemon, self._timeout, self._blocking = daemon, intervals.silence, blocking
         self._session = Session(url, f"scheduler {daemon} loop")
         self.socket = self._session.socket
         try:
@@ -109,6 +114,7 @@ class Store:
         lock_due = Query(
             "lock_due",
             rooms=_objects(rooms),
+            blocking=self._blocking,
             most_pending=BATCH,
             most_bytes=BATCH_BYTES,
             slack=WORTH_WAITING,
@@ -137,7 +143,7 @@ class Store:
 
     def commit_cycle(self, cycle: OpenCycle, plans: list[Plan]) -> CommittedCycle:
         """Claim as planned, and commit. Locked jobs that have no plan are left as they were."""
-        claim = self._query("claim", plans=plans)
+        claim = self._query("claim", plans=plans, blocking=self._blocking)
         wakeups = Query("next_wakeups", claimed_at=cycle.now)
         queries = []
         if cycle.to_correct:
@@ -145,15 +151,17 @@ class Store:
         if slow := [group for group in cycle.due if group.slow]:
             queries.append(Query("set_aside", groups=_objects(slow), line=SLOW_LINE))
         if plans:
+            if limited := [group for group in cycle.due if group.limited and not group.slow]:
+                groups = _objects(limited)
+                queries.append(Query("take_places", groups=groups, blocking=self._blocking))
             queries.append(claim)
         self._run(*queries, Query("commit"), wakeups)
         claimed = claim.answer or {"started": [], "refused": []}
+        lines = {key: [Line(**row) for row in wakeups.answer[key]] for key in ("due", "full")}
         return CommittedCycle(
             started=[StartedGroup(**row) for row in claimed["started"]],
             refused=[Outcome(**row) for row in claimed["refused"]],
-            wakeups=Wakeups(
-                **wakeups.answer | {"due": [Line(**row) for row in wakeups.answer["due"]]}
-            ),
+            wakeups=Wakeups(**wakeups.answer | lines),
         )
 
     def upcoming_payloads(self, action: str, most: int) -> list[str]:

@@ -21,6 +21,7 @@ class FiringRecord(NamedTuple):
     daemon: str | None
     manual: bool
     warnings: int | None
+    tenant: str | None
 
 
 class FiringFilter(NamedTuple):
@@ -63,8 +64,7 @@ class FiringStore:
         """By id. With `since`, those that have ended since then or still run."""
         params = {"limit": limit, "since": since, **only._asdict()}
         if since is None or limit is not None:
-            query = "all_firings" if only.name is None else "job_firings"
-            newest = self._client.rows(FiringRecord, query, **params)
+            newest = self._client.rows(FiringRecord, "newest_firings", **params)
             if since is None or len(newest) == limit:
                 return newest
         # All are wanted, or else some of the newest had ended by then, and so few others match.

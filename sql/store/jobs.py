@@ -16,6 +16,7 @@ _SIMILAR_NAMES = 250
 class StoredJob(NamedTuple):
     name: str
     version: int
+    tenant: str | None
     definition: Definition
 
 
@@ -25,6 +26,7 @@ class Version(NamedTuple):
     removed: bool
     changed_at: Instant
     changed_by: str
+    tenant: str | None
     definition: Definition
 
 
@@ -36,8 +38,8 @@ class Review(NamedTuple):
     faults: list[BadInput]
 
 
-def _stored_job(name: str, version: int, **definition: Any) -> StoredJob:
-    return StoredJob(name, version, definition)
+def _stored_job(name: str, version: int, tenant: str | None, **definition: Any) -> StoredJob:
+    return StoredJob(name, version, tenant, definition)
 
 
 def _version(**columns: Any) -> Version:

@@ -27,7 +27,8 @@ BEGIN
 
     FOR target IN
         WITH advice (names, remedy) AS (VALUES
-            ('{scheduler.job, scheduler.jobs, scheduler.job_status, scheduler.job_versions}'::text[],
+            ('{scheduler.job, scheduler.jobs, scheduler.job_status, scheduler.job_version,
+              scheduler.job_versions}'::text[],
              'use scheduler.put_job(), scheduler.pause(), scheduler.resume() or scheduler.remove_job()'),
             ('{scheduler.request, scheduler.fire_requests, scheduler.running, scheduler.cancellation}',
              'use scheduler.fire() or scheduler.cancel()'),
@@ -40,7 +41,10 @@ BEGIN
             ('{scheduler.daemon, scheduler.daemons}',
              'each `scheduler run` keeps its own row, and removes those of dead daemons'),
             ('{scheduler.setting}', 'use `scheduler run --retention`'),
-            ('{scheduler.access_level, scheduler.access_grant}', 'use scheduler.grant_access()'),
+            ('{scheduler.access_level, scheduler.access_grant, scheduler.scoped_grant}',
+             'use scheduler.grant_access() or scheduler.revoke_access()'),
+            ('{scheduler.tenant, scheduler.tenants, scheduler.tenant_size, scheduler.capacity}',
+             'use scheduler.put_tenant() or scheduler.remove_tenant()'),
             ('{scheduler.migration, scheduler.api_object, scheduler.time_zone}',
              'only `scheduler init` writes it'),
             ('{scheduler_mq.queue, scheduler_mq.queues}',

@@ -126,7 +126,7 @@ def test_a_hand_back_whose_commit_was_not_confirmed_leaves_no_stale_outcome(db, 
     with gate(db) as open_gate:
         hand_back = proxy.trap(b"EXECUTE hand_back")
         with db.conn.transaction():
-            db.rows("SELECT scheduler.fire('quick'), scheduler.fire('slow')")
+            db.rows("SELECT scheduler.fire(name) FROM unnest('{quick,slow}'::text[]) name")
             firing = db.fire("job")
         caught(hand_back)
         commit = proxy.trap(b"EXECUTE next_wakeups", answer=True)

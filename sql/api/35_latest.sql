@@ -1,0 +1,66 @@
+-- The newest records. Through a barrier view, ORDER BY and LIMIT would read all that match.
+
+-- The planner copies this into its caller, and then runs one half.
+CREATE OR REPLACE FUNCTION scheduler.newest_of_job(name text, failed_only boolean, most bigint)
+RETURNS SETOF scheduler.all_firings LANGUAGE sql STABLE AS $$
+    (SELECT * FROM scheduler.all_firings
+     WHERE NOT failed_only AND job_name BETWEEN name AND name
+     ORDER BY job_name DESC, id DESC LIMIT most)
+    UNION ALL
+    (SELECT * FROM scheduler.all_firings
+     WHERE failed_only AND job_name BETWEEN name AND name AND status <> 'succeeded' AND status <> 'running'
+     ORDER BY job_name DESC, id DESC LIMIT most)
+$$;
+
+-- Of one job or of all, the newest first. "failed_only": those that ended and did not succeed.
+CREATE OR REPLACE FUNCTION scheduler.latest_firings(
+    job_name text DEFAULT NULL, failed_only boolean DEFAULT false, most bigint DEFAULT 20,
+    caller scheduler.caller DEFAULT current_user
+) RETURNS SETOF scheduler.all_firings
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    wanted CONSTANT text := scheduler.meant_name(job_name, caller);
+    -- Null if it may read all.
+    own CONSTANT uuid[] := CASE WHEN scheduler.is_confined(caller, 'read')
+                                THEN scheduler.tenants_of(caller, 'read') END;
+BEGIN
+    IF wanted IS NOT NULL THEN
+        -- What an earlier job of that name left is older, so it can be dropped after the limit.
+        RETURN QUERY SELECT * FROM scheduler.newest_of_job(wanted, failed_only, most) f
+                     WHERE own IS NULL OR f.tenant_id = ANY (own);
+    ELSIF own IS NULL AND failed_only THEN
+        RETURN QUERY SELECT * FROM scheduler.all_firings f
+                     WHERE f.status <> 'succeeded' AND f.status <> 'running' ORDER BY f.id DESC LIMIT most;
+    ELSIF own IS NULL THEN
+        RETURN QUERY SELECT * FROM scheduler.all_firings f ORDER BY f.id DESC LIMIT most;
+    ELSE
+        -- They are among the newest of the jobs that fired last.
+        RETURN QUERY
+        SELECT f.*
+        FROM (SELECT ever.name
+              FROM scheduler.tenant t,
+                   LATERAL (SELECT DISTINCT v.name FROM scheduler.job_version v
+                            WHERE v.name >= t.name || '/' AND v.name < t.name || '0') ever,
+                   LATERAL scheduler.newest_of_job(ever.name, failed_only, 1) newest
+              WHERE t.id = ANY (own) AND newest.tenant_id = t.id
+              ORDER BY newest.id DESC LIMIT most) AS recent,
+             LATERAL scheduler.newest_of_job(recent.name, failed_only, most) f
+        WHERE f.tenant_id = ANY (own) ORDER BY f.id DESC LIMIT most;
+    END IF;
+END $$;
+
+-- The one that ended last: a long firing has a lower id than the skips that it causes.
+CREATE OR REPLACE FUNCTION scheduler.last_error(job_name text, caller scheduler.caller DEFAULT current_user)
+RETURNS SETOF scheduler.all_firings
+LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    name CONSTANT text := scheduler.meant_name(job_name, caller);
+BEGIN
+    RETURN QUERY
+    SELECT * FROM (SELECT * FROM scheduler.all_firings f
+                   WHERE f.job_name BETWEEN name AND name AND f.status <> 'succeeded' AND f.status <> 'running'
+                   ORDER BY f.job_name DESC, f.ended_at DESC, f.id DESC LIMIT 1) AS latest
+    WHERE scheduler.reaches(caller, 'read', latest.tenant_id);
+END $$;
