@@ -9,6 +9,7 @@ from sql import connect
 from tests.support.command import scheduler, scheduler_json
 from tests.support.servers import wait_for
 
+READ = {"job_faults", "full_name", "latest_firings", "last_error"}
 MANAGE = {
     *("put_job", "remove_job", "pause", "resume", "schedule", "unschedule"),
     *("fire", "cancel", "freeze", "thaw"),
@@ -54,7 +55,7 @@ def test_read_sees_all_but_keys_and_changes_nothing(db):
     db.put_sql("j", "SELECT 1")
     url = role(db, "read")
     functions, readable, writable = reach(url)
-    assert (functions, writable) == ({"job_faults"}, set())
+    assert (functions, writable) == (READ | {"reads_all"}, set())
     assert {"jobs", "firings", "job_status", "daemons", "job_versions"} <= readable
     assert not readable & {"receiver_key", "message", "queues"}
     for args in (["status"], ["show", "j"], ["history"], ["history", "j", "--failed"]):
@@ -70,7 +71,7 @@ def test_read_sees_all_but_keys_and_changes_nothing(db):
 def test_manage_runs_every_writing_command_under_its_own_name(db):
     url = role(db, "manage")
     functions, readable, writable = reach(url)
-    assert (functions, writable) == (MANAGE | {"job_faults"}, set())
+    assert (functions, writable) == (MANAGE | READ | {"reads_all", "manages_all"}, set())
     assert "receiver_key" not in readable
     scheduler(url, "add", "j", "@daily", "execute_sql", "statement=SELECT 1")
     scheduler(url, "edit", "j", "--schedule", "@hourly")
@@ -85,7 +86,7 @@ def test_manage_runs_every_writing_command_under_its_own_name(db):
 
 def test_queue_reaches_only_the_queue(db):
     url = role(db, "queue")
-    assert reach(url) == [QUEUE, {"queues", "queue_stats"}, set()]
+    assert reach(url) == [QUEUE | {"uses_all"}, {"queues", "queue_stats"}, set()]
     scheduler(url, "queue", "create", "q")
     with connect(url) as conn:
         [sent] = conn.execute("SELECT scheduler_mq.send('q', 't', 'b')").fetchone()
