@@ -64,6 +64,7 @@ from sql.store.cycle import (
     Outcome,
     Plan,
     StartedGroup,
+    Upcoming,
 )
 from sql.store.daemon import BATCH, Store
 
@@ -265,7 +266,7 @@ class WorkerPool(Runner):
     def chore_at(self, next_occurrence: float) -> float:
         return min(self._lines.retry_at, self._warm_up_at(next_occurrence))
 
-    def do_chores(self, next_occurrence: float, upcoming: Callable[[int], list[str]]) -> None:
+    def do_chores(self, next_occurrence: float, upcoming: Callable[[int], list[Upcoming]]) -> None:
         now = monotonic()
         if now >= self._lines.retry_at:
             self._lines.retry_first()
@@ -354,6 +355,7 @@ class Loop:
                 store = Store(
                     settings.database_url,
                     self._context.daemon,
+                    self._context.roster,
                     settings.intervals,
                     self._blocking,
                     may_install=starting,
@@ -413,7 +415,7 @@ class Loop:
             cycle_at = min(self._clock.beat_at, store_at, self._agenda.claim_at(self._phase))
             chore_at = min(self._housekeeping.due_at(), self._agenda.chore_at())
             now = monotonic()
-            if store.heard_of_change() or cycle_at <= now:
+            if store.heard_of_change() or cycle_at <= now or self._context.roster.awaits_the_loop():
                 return True
             if chore_at <= now:
                 return False

@@ -14,6 +14,7 @@ from handlers.framework.context import Context
 from handlers.framework.firing import ClaimedFiring, Failed, Unknown
 from jobs.payload import Payload, read_stored
 from jobs.text import storable, text_of
+from sql.store.cycle import Upcoming
 
 __all__ = [
     "Action",
@@ -129,7 +130,7 @@ class Handler(BaseHandler):
     """The blocking contract: each firing gets a thread of the pool. Define `run`."""
 
     # Given the payloads that are due in a moment, so that it can connect ahead. Must not block.
-    warm_up: Callable[[list[str]], None] | None = None
+    warm_up: Callable[[list[Upcoming]], None] | None = None
 
     def run(self, firing: Firing) -> object:
         """Act, and return the record's detail; or raise Failed or Unknown."""

@@ -3,23 +3,28 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import psycopg
 
 from handlers import Action, Context, Failed, Firing, Handler
-from handlers.transport.connections import Connections, Purpose, Use
+from handlers.transport.connections import Connections
+from handlers.transport.logins import restore_settings
 from handlers.transport.statement_run import StatementRun
+from handlers.transport.supply import Login, Purpose, Use
 from jobs.errors import BadInput
 from jobs.payload import Payload, body_text, read_stored, refuse_unknown, text_at
 from sql.session import Rejected, Session, deadline
 from sql.store import statements
+from sql.store.cycle import Upcoming
 
 ACTION = "execute_sql"
 
 _KEYS = frozenset({"statement", "database", "settings"})
-# The daemon finds its sessions, writes to them and stops its orphans through these.
+# The daemon labels its sessions, writes to them and stops its orphans through these.
 _OUR_SETTINGS = {"application_name", "client_encoding", "client_connection_check_interval"}
-_LONGEST_DATABASE = 63  # bytes; the server cuts a longer name
+_ALLOW_KEYS = frozenset({"role"})
+_LONGEST_NAME = 63  # bytes; the server cuts a longer one
 
 
 @dataclass(slots=True)
@@ -36,44 +41,87 @@ class ExecuteSql(Handler):
         refuse_unknown(payload, _KEYS)
         return Work(_texts(payload), _database(payload), _settings(payload))
 
+    def check_allow(self, allowed: Payload) -> None:
+        _role(allowed)
+
+    def check_permitted(self, payload: Payload, allowed: Payload) -> None:
+        """Any statement, database and settings: what the role may do is for the server to say."""
+        _role(allowed)
+
     def open(self, context: Context) -> None:
+        self._context = context
         self._connections = context.shared(Connections)
-        self._purpose = Purpose("job")
+        self._purpose = Purpose("job", for_workers=True)
         self.warm_up = self._connect_ahead
 
     def prepare(self, firing: Firing) -> Action:
         work = self.check(firing.payload)
-        use = Use(self._purpose, work.database)
+        use = self._use(work, firing.tenant, firing.allowed)
         session = self._connections.take(use)
 
         def release() -> None:
             self._connections.give(use, session, reusable=self._reset(session, firing))
 
         try:
+            if use.login:
+                self._check_login(session, use.login.role)
             if work.settings:
                 statements.apply_settings(session, work.settings)
         except Exception as error:
             release()
             raise Failed(error if isinstance(error, Rejected) else f"never sent: {error}") from None
-        return Action(
-            StatementRun(session, firing, work.texts).perform, release, session.backend_pid
-        )
+        # A statement can catch a cancellation, and a tenant must not keep a worker that way.
+        end_session = partial(self._context.roster.have_ended, session) if use.login else None
+        run = StatementRun(session, firing, work.texts, end_session)
+        return Action(run.perform, release, session.backend_pid)
+
+    def _use(self, work: Work, tenant: str | None, allowed: object) -> Use:
+        if tenant is None:
+            return Use(self._purpose, work.database)
+        try:
+            return Use(self._purpose, work.database, Login(tenant, _role(allowed)))
+        except BadInput as error:
+            raise Failed(f"never sent: the tenant's allow for {ACTION}: {error}") from None
+
+    def _check_login(self, session: Session, role: str) -> None:
+        """At every firing, so that a REVOKE takes effect at once."""
+        rights = statements.login_rights(session, self._context.installation.role)
+        if rights.role != role:
+            raise Failed(
+                f"the login as {role} gave a session of another role; "
+                "have the pooler pass each client's role on"
+            )
+        if not rights.daemon_is_member:
+            raise Failed(
+                f"the daemon's role is not a member of {role}; "
+                f"an administrator consents with: {rights.grant}"
+            )
 
     def _reset(self, session: Session, firing: Firing) -> bool:
         """Returns whether the session may be used again."""
         with suppress(psycopg.Error):
-            if statements.reset(session) and not firing.cancelled:
-                self._connections.restore_settings(session, deadline())
+            if statements.reset(session, trusted=firing.tenant is None) and not firing.cancelled:
+                restore_settings(self._context, session, deadline())
                 return True
         return False
 
-    def _connect_ahead(self, payloads: list[str]) -> None:
-        databases: Counter[str | None] = Counter()
-        for text in payloads:
+    def _connect_ahead(self, jobs: list[Upcoming]) -> None:
+        uses: Counter[Use] = Counter()
+        for job in jobs:
             with suppress(Exception):  # a bad payload fails its own firing, in a moment
-                databases[self.check(read_stored(text)).database] += 1
-        for database, wanted in databases.items():
-            self._connections.warm(Use(self._purpose, database), wanted)
+                uses[self._use(self.check(read_stored(job.payload)), job.tenant, job.allowed)] += 1
+        for use, wanted in uses.items():
+            self._connections.warm(use, wanted)
+
+
+def _role(allowed: object) -> str:
+    if not isinstance(allowed, dict):
+        raise BadInput('must be an object, such as {"role": "billing_app"}')
+    refuse_unknown(allowed, _ALLOW_KEYS)
+    role = text_at(allowed, "role")
+    if "\0" in role or len(role.encode(errors="replace")) > _LONGEST_NAME:
+        raise BadInput(f"'role' must be the name of a role: at most {_LONGEST_NAME} bytes, no NUL")
+    return role
 
 
 def _texts(payload: Payload) -> list[bytes]:
@@ -89,7 +137,7 @@ def _database(payload: Payload) -> str | None:
     if "database" not in payload:
         return None
     name = text_at(payload, "database")
-    if "=" in name or "://" in name or len(name.encode()) > _LONGEST_DATABASE:
+    if "=" in name or "://" in name or len(name.encode()) > _LONGEST_NAME:
         raise BadInput("'database' must be the name of a database, not a connection string")
     return name
 

@@ -35,6 +35,7 @@ _DEFAULTS = {
     "tcp_user_timeout": "20000",
 }
 _CONNECT_TIMEOUT = "5"
+_SECRETS = {"password", "scram_client_key", "scram_server_key"}
 _PQERRORS_DEFAULT, _PQERRORS_VERBOSE = 1, 2
 # The parts of a verbose error that no lc_messages translates.
 _SQLSTATE = re.compile(r":  ([0-9A-Z]{5}): ")
@@ -73,6 +74,15 @@ def parameters(url: str) -> ConnDict:
         )
     timeout = os.environ.get("PGCONNECT_TIMEOUT") or _CONNECT_TIMEOUT
     return {**_DEFAULTS, "connect_timeout": timeout, **given}
+
+
+def without_password(url: str) -> str:
+    """For a login as another role. libpq then looks in the password file alone.
+
+    An empty password, unlike none, is not filled in from PGPASSWORD or a service file.
+    """
+    kept = {key: value for key, value in parameters(url).items() if key not in _SECRETS}
+    return make_conninfo("", **kept, password="")
 
 
 def connect(

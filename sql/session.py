@@ -6,6 +6,7 @@ several statements in one round trip.
 
 import json
 import re
+import secrets
 import select
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -25,7 +26,9 @@ WhileWaiting = Callable[[], None]
 
 _POLL_MS = 100
 _BRIEF = 5.0  # seconds for a statement of ours that has no reason to take long
+_MARK_BITS = 31  # an advisory lock takes two integers
 _CANCEL_EVERY = 1.0
+_CANCELS_TO_HEED = 2
 _CANCEL_TIMEOUT = 2.0
 _PARAMETER = re.compile(r"%\((\w+)\)s")
 _Field = pq.DiagnosticField
@@ -105,6 +108,8 @@ class Session:
         self.socket = self.pgconn.socket
         self.opened_at = time.monotonic()
         self.backend_pid = self.pgconn.backend_pid
+        self.mark = secrets.randbits(_MARK_BITS)  # see `Backend`
+        self.on_close: Callable[[Session], None] | None = None
         self._encoding = "utf-8"
         self._prepared: set[str] = set()
         self._poll = select.poll()
@@ -112,7 +117,13 @@ class Session:
         self._escape = pq.Escaping(self.pgconn).escape_literal
 
     def close(self) -> None:
+        if self.on_close:
+            self.on_close(self)
         self.conn.close()
+
+    def marking(self) -> Query:
+        """The lock's second key is new each time, so that nobody can hold it first."""
+        return Query("mark_session", mark=self.mark, salt=secrets.randbits(_MARK_BITS))
 
     def set_up_for_bookkeeping(self, idle_limit: float, while_waiting: WhileWaiting) -> None:
         """Set it up for the scheduler's own queries.
@@ -194,17 +205,22 @@ class Session:
         """
         return self.pgconn.exec_(_DISCARD).status != _FAILED
 
-    def cancelling(self, cancelled: Callable[[], object]) -> WhileWaiting:
+    def cancelling(
+        self, cancelled: Callable[[], object], if_unheeded: Callable[[], None] | None = None
+    ) -> WhileWaiting:
         """Cancels the running statement once `cancelled`.
 
         It asks again and again, since a cancel that comes before the statement is ignored. The
         session must not be reused, since one that comes after it would hit the next.
         """
-        asked_at = 0.0
+        asked_at, asked = 0.0, 0
 
         def while_waiting() -> None:
-            nonlocal asked_at
+            nonlocal asked_at, asked
             if cancelled() and time.monotonic() - asked_at > _CANCEL_EVERY:
+                if if_unheeded and asked >= _CANCELS_TO_HEED:
+                    if_unheeded()
+                asked += 1
                 with suppress(psycopg.Error):
                     self.conn.cancel_safe(timeout=_CANCEL_TIMEOUT)
                 asked_at = time.monotonic()

@@ -33,8 +33,12 @@ class MoreRoom:
     """A sender may have begun to accept again."""
 
 
+class RosterChanged:
+    """A session waits for the loop: to be stored, or to be ended."""
+
+
 # A firing is sent when it has ended.
-ToLoop = ClaimedFiring | MustWait | Prepared | Note | LinkState | MoreRoom | Phase
+ToLoop = ClaimedFiring | MustWait | Prepared | Note | LinkState | MoreRoom | RosterChanged | Phase
 
 
 class Started(NamedTuple):

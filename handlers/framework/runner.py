@@ -8,7 +8,7 @@ from time import monotonic
 from handlers import BaseHandler, registry
 from handlers.framework.firing import PREPARING, Claim, ClaimedFiring
 from sql.clock import Clock
-from sql.store.cycle import StartedGroup
+from sql.store.cycle import StartedGroup, Upcoming
 from sql.store.daemon import BATCH
 
 
@@ -74,7 +74,7 @@ class Runner:
         """When to call `do_chores`."""
         return inf
 
-    def do_chores(self, next_occurrence: float, upcoming: Callable[[int], list[str]]) -> None:
+    def do_chores(self, next_occurrence: float, upcoming: Callable[[int], list[Upcoming]]) -> None:
         """`upcoming` fetches that many of the payloads that are about to be due."""
 
 

@@ -96,7 +96,7 @@ class Watch:
         if now - self._cancelled_at.get(firing, inf) >= firing.claim.confirms_within:
             error = _unconfirmed(firing)
         if (detail or error or firing in self._last_note) and firing.state in IN_FLIGHT:
-            note = Note(firing.id, firing.job_name, detail, error, firing.backend_pid)
+            note = Note(firing.id, firing.job_name, detail, error)
             if note != self._last_note.get(firing):
                 self._last_note[firing] = note
                 self._tell_loop(note)

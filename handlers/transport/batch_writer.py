@@ -10,7 +10,8 @@ from handlers import Busy, Context, Failed
 from handlers.framework.firing import IN_FLIGHT, ClaimedFiring
 from handlers.framework.threads import spawn
 from handlers.transport.backlog import Backlog
-from handlers.transport.connections import Connections, Purpose, Use
+from handlers.transport.connections import Connections
+from handlers.transport.supply import Purpose, Use
 from sql.session import Session, WhileWaiting
 
 _ASK_FOR_A_SLOT_EVERY = 0.02

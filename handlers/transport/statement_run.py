@@ -1,6 +1,7 @@
 """Sending a job's statements, and telling from the server's answers what became of them."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import psycopg
@@ -54,8 +55,16 @@ class _Notices:
 
 
 class StatementRun:
-    def __init__(self, session: Session, firing: Firing, texts: list[bytes]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        firing: Firing,
+        texts: list[bytes],
+        end_session: Callable[[], None] | None,
+    ) -> None:
+        """`end_session` is called if a statement goes on in spite of its cancellation."""
         self._session, self._firing, self._texts = session, firing, texts
+        self._end_session = end_session
         self._tag = b""
         self._has_committed = False  # as far as the server's answers show
         self._notices: _Notices | None = None  # most statements have none
@@ -85,7 +94,7 @@ class StatementRun:
     def _send(self, text: bytes) -> None:
         session, firing, completed = self._session, self._firing, 0
         try:
-            while_waiting = session.cancelling(lambda: firing.cancelled)
+            while_waiting = session.cancelling(lambda: firing.cancelled, self._end_session)
             for result in session.results(text, while_waiting, rows=False):
                 self._tag = result.command_status or self._tag
                 self._has_committed |= self._tag == b"COMMIT"

@@ -115,13 +115,20 @@ SELECT r.id, r.job_name, r.requested_at, j.tenant
 FROM scheduler.request r JOIN scheduler.visible_jobs j ON j.name = r.job_name
 WHERE r.made_on_copy IS NOT NULL OR NOT (SELECT is_copy FROM scheduler.origin);
 
+-- Those whose loop has its session. Every role may see locks, and behind a pooler this one goes with
+-- the client.
+CREATE OR REPLACE VIEW scheduler.connected_daemons AS
+SELECT d.id FROM scheduler.daemon d
+WHERE d.database = current_database() AND EXISTS (
+    SELECT FROM pg_locks l
+    WHERE l.locktype = 'advisory' AND l.pid = (d.loop_backend ->> 'pid')::integer
+      AND l.classid = (d.loop_backend ->> 'mark')::oid);
+
 CREATE OR REPLACE VIEW scheduler.daemons AS
 SELECT id, host, pid, version, started_at, seen_at, links,
        -- A killed daemon's heartbeat looks fresh for a while, but its session ends at once.
-       seen_at > clock_timestamp() - interval '15 seconds' AND EXISTS (
-           SELECT FROM pg_stat_activity a
-           WHERE a.application_name = 'scheduler ' || d.id || ' loop' AND a.datname = current_database()
-       ) AS alive,
+       seen_at > clock_timestamp() - interval '15 seconds'
+           AND id IN (SELECT id FROM scheduler.connected_daemons) AS alive,
        draining
 FROM scheduler.daemon d;
 

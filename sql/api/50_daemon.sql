@@ -20,15 +20,26 @@ BEGIN
     RETURN (SELECT key FROM scheduler.receiver_key WHERE receiver = receiver_name);
 END $$;
 
--- However a daemon's row goes, no record is left running without it.
-CREATE OR REPLACE FUNCTION scheduler.close_orphans() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    WITH orphan AS (DELETE FROM scheduler.running WHERE daemon = old.id RETURNING *)
+-- Closes a silent daemon's records, and returns them. A null in the list stands for no tenant.
+CREATE OR REPLACE FUNCTION scheduler.close_firings_of(daemon_id text, but_of_tenants text[])
+RETURNS TABLE (id bigint, job_name text, action text) LANGUAGE sql AS $$
+    WITH orphan AS (
+        DELETE FROM scheduler.running
+        WHERE daemon = daemon_id AND array_position(but_of_tenants,
+            CASE WHEN tenant_id IS NOT NULL THEN split_part(job_name, '/', 1) END) IS NULL
+        RETURNING *)
     INSERT INTO scheduler.finished (id, scheduled_for, due_since, started_at, ended_at, job_version,
                                     manual, job_name, tenant_id, action, daemon, status, error, detail)
     SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, tenant_id,
            action, daemon, 'unknown', format('its daemon %s went silent', daemon), detail
-    FROM orphan;
+    FROM orphan
+    RETURNING id, job_name, action
+$$;
+
+-- However a daemon's row goes, no record is left running without it.
+CREATE OR REPLACE FUNCTION scheduler.close_orphans() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM scheduler.close_firings_of(old.id, but_of_tenants => '{}');
     RETURN NULL;
 END $$;
 CREATE OR REPLACE TRIGGER close_orphans AFTER DELETE ON scheduler.daemon

@@ -196,7 +196,11 @@ SELECT json_build_object(
 
 -- name: upcoming_payloads
 -- Of the next jobs of a type, for its handler to get ready. Large ones are not worth fetching twice.
-SELECT coalesce(json_agg(payload::text) FILTER (WHERE payload_size < %(largest)s::integer), '[]')
-FROM (SELECT payload, payload_size FROM scheduler.job
+SELECT coalesce(json_agg(json_build_object(
+           'payload', payload::text,
+           'tenant', CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END,
+           'allowed', (SELECT allow -> %(action)s::text FROM scheduler.tenant WHERE id = soon.tenant_id)))
+       FILTER (WHERE payload_size < %(largest)s::integer), '[]')
+FROM (SELECT name, tenant_id, payload, payload_size FROM scheduler.job
       WHERE action = %(action)s::text AND line = '' AND next_at <= now() + interval '1 second'
       ORDER BY next_at LIMIT %(most)s::integer) AS soon;

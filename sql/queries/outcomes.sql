@@ -37,11 +37,11 @@ WHERE f.ctid = found.ctid AND f.daemon = %(daemon)s::text AND found.status = 'un
 -- name: annotate
 -- Tells of firings still at work: where they run, or that they outlived their cancellation.
 UPDATE scheduler.running r
-SET detail = o.detail, error = o.error, backend_pid = o.backend_pid,
+SET detail = o.detail, error = o.error,
     status = CASE WHEN o.error IS NULL THEN 'running' ELSE 'unknown' END,
     ended_at = CASE WHEN o.error IS NOT NULL THEN now() END
 FROM json_to_recordset(%(notes)s::json)
-         AS o(id bigint, job_name text, error text, detail text, backend_pid integer),
+         AS o(id bigint, job_name text, error text, detail text),
      LATERAL (SELECT ctid FROM scheduler.running
               WHERE job_name = o.job_name AND id = o.id LIMIT 1) found
 WHERE r.ctid = found.ctid AND r.daemon = %(daemon)s::text;

@@ -3,6 +3,28 @@
 -- name: backend_pid
 SELECT pg_catalog.pg_backend_pid();
 
+-- name: own_search_path
+-- For the rest of the round trip, in a session whose role may have put its own functions first.
+SELECT pg_catalog.count(pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true));
+
+-- name: as_login
+-- For the rest of the round trip. Only the role that logged in may see and end its sessions.
+SELECT count(set_config('role', 'none', true));
+
+-- name: own_backend
+SELECT json_build_object('pid', pid, 'role', usesysid::bigint,
+                         'started', (extract(epoch FROM backend_start) * 1000000)::bigint)
+FROM pg_stat_get_activity(pg_backend_pid());
+
+-- name: mark_session
+SELECT pg_catalog.count(pg_catalog.pg_try_advisory_lock_shared(%(mark)s, %(salt)s));
+
+-- name: login_rights
+SELECT json_build_object(
+    'role', session_user,
+    'daemon_is_member', pg_has_role(%(daemons_role)s::name, session_user, 'MEMBER'),
+    'grant', format('GRANT %%I TO %%I', session_user, %(daemons_role)s));
+
 -- name: in_recovery
 SELECT pg_catalog.pg_is_in_recovery();
 
@@ -42,11 +64,13 @@ SELECT count(set_config(name, value, false)) FROM (VALUES
 LISTEN scheduler;
 
 -- name: installation
-SELECT json_build_object('id', id, 'superuser', current_setting('is_superuser') = 'on')
+SELECT json_build_object('id', id, 'superuser', current_setting('is_superuser') = 'on',
+                         'role', session_user)
 FROM scheduler.installation;
 
 -- name: apply_settings
-SELECT count(pg_catalog.set_config(key, value, false)) FROM pg_catalog.json_each_text(%(settings)s);
+SELECT pg_catalog.count(pg_catalog.set_config(key, value, false))
+FROM pg_catalog.json_each_text(%(settings)s);
 
 -- name: discard
 DISCARD ALL;

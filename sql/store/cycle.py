@@ -53,7 +53,6 @@ class Note(NamedTuple):
     job_name: str
     detail: str | None
     error: str | None  # with one, its status is 'unknown'
-    backend_pid: int | None
 
 
 class HandBack(NamedTuple):
@@ -138,6 +137,14 @@ class StartedGroup(NamedTuple):
     payloads: list[str]
     # None if the jobs have no tenant. Else what each tenant's `allow` says of this type, as JSON.
     allowed: dict[str, str | None] | None
+
+
+class Upcoming(NamedTuple):
+    """A job that is about to be due."""
+
+    payload: str
+    tenant: str | None
+    allowed: object
 
 
 class Wakeups(NamedTuple):

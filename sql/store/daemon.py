@@ -9,8 +9,10 @@ import psycopg
 from sql import QUERY_FILES, Unusable, schema
 from sql.client import interval_text
 from sql.clock import WORTH_WAITING, Intervals
+from sql.roster import Backend, Roster
 from sql.session import Query, Session, deadline
-from sql.store import statements
+from sql.store import backends, statements
+from sql.store.backends import Unwanted
 from sql.store.cycle import (
     Changes,
     CommittedCycle,
@@ -22,6 +24,7 @@ from sql.store.cycle import (
     Plan,
     Room,
     StartedGroup,
+    Upcoming,
     Wakeups,
 )
 
@@ -51,6 +54,8 @@ class Installation(NamedTuple):
 
     id: str
     superuser: bool
+    role: str  # that the daemon logs in as
+    database: str  # as the daemon names it when it connects
     # libpq's start-up options, for other connections to add to. None: a pooler, which takes none.
     options: str | None
     session_settings: dict[str, str]  # what each of the daemon's sessions is to have
@@ -70,23 +75,33 @@ class Swept(NamedTuple):
 
 class Store:
     def __init__(
-        self, url: str, daemon: str, intervals: Intervals, blocking: list[str], *, may_install: bool
+        self,
+        url: str,
+        daemon: str,
+        roster: Roster,
+        intervals: Intervals,
+        blocking: list[str],
+        *,
+        may_install: bool,
     ) -> None:
         """Connect, and upgrade the schema or, if it may, install it.
 
         `blocking` are the action types that count towards a tenant's max_running.
         """
         self._daemon, self._timeout, self._blocking = daemon, intervals.silence, blocking
+        self._roster = roster
+        self._stored_backends: dict[Session, Backend] | None = None
         self._session = Session(url, f"scheduler {daemon} loop")
         self.socket = self._session.socket
         try:
             self.installation = self._set_up(url, intervals.lease, may_install)
         except BaseException:
-            self.close()
+            self._session.close()
             raise
 
     def close(self) -> None:
         self._session.close()
+        self._roster.lost(self._session, self._backend)
 
     def heard_of_change(self) -> bool:
         """Since the last call. Raises if the connection is lost."""
@@ -96,7 +111,7 @@ class Store:
         self, heartbeat: Heartbeat, known_ids: list[int], claim_in_doubt: float | None
     ) -> float:
         """Tidy up after the connection before this one. Returns the database's time."""
-        self._run(Query("as_login"), Query("end_lost_session"))
+        self._end_own_backends()
         # The beat comes first: it waits until a transaction that we lost has ended either way.
         beat, news = self._beat(heartbeat), Query("daemon_news")
         close = self._query("close_forgotten", known_ids=known_ids, claim_in_doubt=claim_in_doubt)
@@ -108,7 +123,9 @@ class Store:
 
     def open_cycle(self, heartbeat: Heartbeat, changes: Changes, rooms: list[Room]) -> OpenCycle:
         """Begin a transaction: beat, store the changes, and lock what is due."""
-        news = Query("daemon_news")
+        if self._roster.awaits_the_loop():
+            self._end_own_backends()
+        beat, news = self._beat(heartbeat), Query("daemon_news")
         hand_back = self._query("hand_back", firings=_objects(changes.hand_backs))
         finish = self._outcomes("finish", changes.outcomes)
         lock_due = Query(
@@ -120,7 +137,7 @@ class Store:
             slack=WORTH_WAITING,
             quick_within=_QUICK if heartbeat.draining else None,
         )
-        queries = [Query("begin"), self._beat(heartbeat), news]
+        queries = [Query("begin"), beat, news]
         if changes.hand_backs:
             queries.append(hand_back)
         if changes.notes:
@@ -129,6 +146,8 @@ class Store:
             queries.append(finish)
         self._run(*queries, lock_due)
 
+        if beat.answer:  # the row is new
+            self._stored_backends = None
         cancellations = news.answer["cancellations"] or {}
         handed_back = hand_back.answer or {"undone": [], "locked": []}
         return OpenCycle(
@@ -146,6 +165,10 @@ class Store:
         claim = self._query("claim", plans=plans, blocking=self._blocking)
         wakeups = Query("next_wakeups", claimed_at=cycle.now)
         queries = []
+        # Read after the heartbeat, so that none of them had been closed by its time.
+        roster = self._roster.current()
+        if changed := roster != self._stored_backends:
+            queries.append(self._query("store_backends", backends=_objects(list(roster.values()))))
         if cycle.to_correct:
             queries.append(self._outcomes("correct", cycle.to_correct))
         if slow := [group for group in cycle.due if group.slow]:
@@ -156,6 +179,9 @@ class Store:
                 queries.append(Query("take_places", groups=groups, blocking=self._blocking))
             queries.append(claim)
         self._run(*queries, Query("commit"), wakeups)
+        if changed:
+            self._stored_backends = roster
+            self._roster.stored(roster)
         claimed = claim.answer or {"started": [], "refused": []}
         lines = {key: [Line(**row) for row in wakeups.answer[key]] for key in ("due", "full")}
         return CommittedCycle(
@@ -164,10 +190,9 @@ class Store:
             wakeups=Wakeups(**wakeups.answer | lines),
         )
 
-    def upcoming_payloads(self, action: str, most: int) -> list[str]:
-        return list(
-            self._ask("upcoming_payloads", action=action, most=most, largest=_WORTH_FETCHING)
-        )
+    def upcoming_payloads(self, action: str, most: int) -> list[Upcoming]:
+        rows = self._ask("upcoming_payloads", action=action, most=most, largest=_WORTH_FETCHING)
+        return [Upcoming(**row) for row in rows]
 
     def drop_cancellations(self) -> None:
         self._ask("drop_cancellations")
@@ -177,9 +202,10 @@ class Store:
 
     def close_dead_daemons(self, silent: list[str], silence: float) -> list[Outcome]:
         """Returns the firings that this has closed."""
-        ours = self._ask("daemons_of_this_database", daemons=silent)
-        self._run(Query("as_login"), Query("end_idle_sessions", daemons=ours))
-        closed = self._ask("close_dead_daemons", daemons=silent, silence=silence)
+        rows = self._ask("backends_of_silent_daemons", daemons=silent, silence=silence)
+        unwanted = [Unwanted(**row | {"backend": Backend(**row["backend"])}) for row in rows]
+        at_work = _objects(backends.end(self._session, unwanted, self._timeout))
+        closed = self._ask("close_dead_daemons", daemons=silent, silence=silence, at_work=at_work)
         return [Outcome(**row) for row in closed]
 
     def rewind_jobs(self, after_name: str, page_size: int) -> Swept:
@@ -220,10 +246,12 @@ class Store:
         session.set_up_for_bookkeeping(lease, deadline(self._timeout))
         session.prepare(_PREPARED, deadline(self._timeout))
         installation = Query("installation")
-        self._run(Query("loop_session"), Query("listen"), installation)
+        self._run(Query("loop_session"), Query("listen"), session.marking(), installation)
+        self._backend = backends.identify(session, deadline(self._timeout), marked=True)
         info = session.conn.info
         return Installation(
             **installation.answer,
+            database=info.dbname,
             options=None if pooled else info.options,
             session_settings=statements.check_for_lost_client(session),
             server={
@@ -247,6 +275,12 @@ class Store:
         if len(backends[ours]) > 1 or len(backends[other]) > 1 or backends[ours] == backends[other]:
             raise _SHARED_BACKENDS
 
+    def _end_own_backends(self) -> None:
+        to_end = self._roster.to_end()
+        unwanted = [Unwanted(backend, even_at_work=True) for backend in to_end.values()]
+        backends.end(self._session, unwanted, self._timeout)
+        self._roster.ended(to_end)
+
     def _why_unusable(self, news: dict[str, Any]) -> str | None:
         if news["backend_pid"] != self._backend_pid:
             return str(_SHARED_BACKENDS)
@@ -254,7 +288,7 @@ class Store:
         return str(problem) if problem else None
 
     def _beat(self, heartbeat: Heartbeat) -> Query:
-        return self._query("beat", **heartbeat._asdict())
+        return self._query("beat", **heartbeat._asdict(), loop_backend=self._backend._asdict())
 
     def _outcomes(self, query: str, outcomes: list[Outcome]) -> Query:
         """One array per column: a large batch is quicker to write and to read that way."""

@@ -80,15 +80,16 @@ class ClockedPostgres(Postgres):
 
 
 class PgBouncer(Server):
-    def __init__(self, db, **settings):
+    def __init__(self, db, roles=(), target="", **settings):
+        """`roles` may log in beside the daemon's. `target` is added to the server's address."""
         super().__init__()
-        self.db, self.settings = db, settings
+        self.db, self.roles, self.target, self.settings = db, [db.name, *roles], target, settings
         self.url = f"postgresql://{db.name}@127.0.0.1:{self.port}/{db.name}"
 
     def start(self):
-        (self.dir / "users").write_text(f'"{self.db.name}" ""\n')
+        (self.dir / "users").write_text("".join(f'"{role}" ""\n' for role in self.roles))
         (self.dir / "pgbouncer.ini").write_text(
-            f"[databases]\n* = host=127.0.0.1 port={self.db.postgres.port}\n"
+            f"[databases]\n* = host=127.0.0.1 port={self.db.postgres.port} {self.target}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
             "auth_type = trust\nauth_file = users\n"
             + "".join(f"{name} = {value}\n" for name, value in self.settings.items())

@@ -39,8 +39,10 @@ def test_a_released_daemon_at_work_leaves_true_records_and_exits(release, postgr
                 schema.migrate(upgrader)
                 wait_for(lambda: "upgrade the scheduler" in daemon.log)
                 [backend] = [each.pid for each in blocked(old) if each.query == AT_THE_GATE]
-                noted = "SELECT backend_pid FROM scheduler.running WHERE id = %s"
-                assert old.value(noted, across) == backend
+                noted = old.value(
+                    "SELECT backends FROM scheduler.daemon WHERE pid = %s", daemon.process.pid
+                )
+                assert backend in [each["pid"] for each in noted]
             assert daemon.process.wait(60) == 1, daemon.log
             assert "Traceback" not in daemon.log and "deadlock" not in daemon.log
         client.flush()
