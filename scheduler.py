@@ -369,6 +369,9 @@ class Loop:
                 self._tell_main(Fatal(str(error)))
                 return
             except psycopg.Error as error:
+                if starting and error.sqlstate == psycopg.errors.InsufficientPrivilege.sqlstate:
+                    self._tell_main(Fatal(f"{error}; connect as the schema's owner"))
+                    return
                 if isinstance(error, Rejected):
                     outage.began(str(error), retell=True, state="refuses the daemon's own queries")
                 else:

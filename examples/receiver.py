@@ -70,7 +70,9 @@ async def serve(key_file):
         caller = None
         try:
             keys = filter(None, key_file.read_bytes().splitlines())
-            caller = verify(message, keys)["sub"]
+            claims = verify(message, keys)
+            # A tenant's job speaks for that tenant alone, not for the scheduler.
+            caller = f"tenant {claims['tenant']}" if "tenant" in claims else claims["sub"]
             reply = accept(caller, message.data)
         except Refused as reason:
             who = repr(caller) if caller else "a stranger"

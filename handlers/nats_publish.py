@@ -2,17 +2,23 @@
 
 from functools import lru_cache, partial
 
-from handlers import BatchHandler, Context, Delivery, Firing, Sender
+from handlers import Context, Delivery, Firing, Sender
 from handlers.transport.acknowledgements import read_acknowledgement
 from handlers.transport.bridge import Bridge
 from handlers.transport.message import Message, check_headers, check_subject, headers_for
+from handlers.transport.permissions import LimitedHandler, check_pattern, matches
 from handlers.transport.signing import SigningSender
 from jobs.errors import BadInput
 from jobs.payload import Payload, body_text, is_slip, refuse_unknown, text_at
+from jobs.tenants import NAME_RULE, is_tenant_name
 
 ACTION = "nats_publish"
 
 _KEYS = frozenset({"subject", "receiver", "body", "headers", "expect"})
+# Without a body, `tenant` and its near misses may be the application's own keys.
+_KEYS_BESIDE_BODY = _KEYS | {"tenant"}
+# Servers obey the first kind, as in Nats-Rollup, and receivers trust the second.
+_NOT_FOR_TENANTS = ("nats-", "scheduler-")
 # One letter from a key of ours, but far more likely meant as they are.
 _ORDINARY_WORDS = frozenset({"received", "expert", "subjects", "boy"})
 _LONGEST_SLIP = max(map(len, _KEYS)) + 1
@@ -26,12 +32,15 @@ def check_receiver(receiver: str) -> None:
         )
 
 
-class NatsPublish(BatchHandler):
+class NatsPublish(LimitedHandler):
     timeout = 5.0
+    allow_key = "subjects"
 
     def check(self, payload: Payload) -> None:
         if "body" in payload:
-            refuse_unknown(payload, _KEYS)  # they would go nowhere
+            refuse_unknown(payload, _KEYS_BESIDE_BODY)  # they would go nowhere
+            if "tenant" in payload and not is_tenant_name(payload["tenant"]):
+                raise BadInput("'tenant' must be a tenant's name", NAME_RULE)
         elif not _KEYS.issuperset(payload):
             _refuse_near_misses(payload)
         check_subject("subject", text_at(payload, "subject"))
@@ -41,6 +50,20 @@ class NatsPublish(BatchHandler):
             raise BadInput("'expect' needs a 'receiver': a notification gets no reply")
         if "headers" in payload:
             check_headers(payload["headers"])
+
+    def check_destination(self, destination: str) -> None:
+        check_pattern(destination)
+
+    def check_within(self, payload: Payload, destinations: list[str]) -> None:
+        if "tenant" in payload:
+            raise BadInput("a tenant's job may not set 'tenant'", "its messages name its own")
+        for name in payload.get("headers", ()):
+            if name.lower().startswith(_NOT_FOR_TENANTS):
+                raise BadInput(f"a tenant's job may not set the header {name}")
+        for pattern in destinations:
+            if matches(pattern, payload["subject"]):
+                return
+        raise self.outside(payload["subject"])
 
     def open(self, context: Context) -> None:
         self._context = context
@@ -53,7 +76,13 @@ class NatsPublish(BatchHandler):
     def prepare(self, firing: Firing) -> Delivery:
         payload = firing.payload
         self.check(payload)
-        headers = headers_for(firing, self._context.installation.id, payload.get("headers", {}))
+        tenant = firing.tenant
+        if tenant is not None:
+            self.enforce(firing)
+        elif "tenant" in payload and is_tenant_name(payload["tenant"]):
+            tenant = payload["tenant"]
+        installation = self._context.installation.id
+        headers = headers_for(firing, installation, tenant, payload.get("headers", {}))
         message = Message(
             payload["subject"], headers, body_text(payload.get("body", payload)).encode()
         )

@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from handlers import BatchHandler, Context, Delivery, Firing, Sender
+from handlers import Context, Delivery, Firing, Sender
 from handlers.transport.bridge import Bridge
 from handlers.transport.message import Message, check_header_value, check_subject, headers_for
+from handlers.transport.permissions import LimitedHandler, check_pattern, matches
 from handlers.transport.queue_writer import QueueWriter
 from handlers.transport.receipts import read_receipt
-from jobs.errors import BadInput
+from jobs.errors import QUOTED_NAME, BadInput
 from jobs.payload import Payload, body_text, refuse_unknown, text_at
 from sql.store.messages import QueueMessage
 
@@ -17,9 +18,10 @@ _KEYS = frozenset({"queue", "message_type", "body"})
 _JETSTREAM = "jetstream:"
 
 
-class SendMqMessage(BatchHandler):
+class SendMqMessage(LimitedHandler):
     timeout = 5.0
     confirms_within = 2.0
+    allow_key = "queues"
 
     def check(self, payload: Payload) -> QueueMessage:
         refuse_unknown(payload, _KEYS)
@@ -35,6 +37,28 @@ class SendMqMessage(BatchHandler):
             raise BadInput("'body' is required")
         return QueueMessage(queue, message_type, body_text(payload["body"]))
 
+    def check_destination(self, destination: str) -> None:
+        if destination.startswith(_JETSTREAM):
+            check_pattern(destination.removeprefix(_JETSTREAM))
+        elif ":" in destination:
+            raise BadInput(
+                f"{destination[:QUOTED_NAME]!r} is neither a built-in queue's name (no colon) "
+                "nor jetstream:PATTERN"
+            )
+
+    def check_within(self, payload: Payload, destinations: list[str]) -> None:
+        wanted = payload["queue"]
+        if wanted in destinations:
+            return
+        if wanted.startswith(_JETSTREAM):
+            subject = wanted.removeprefix(_JETSTREAM)
+            for queue in destinations:
+                if queue.startswith(_JETSTREAM) and matches(
+                    queue.removeprefix(_JETSTREAM), subject
+                ):
+                    return
+        raise self.outside(wanted)
+
     def open(self, context: Context) -> None:
         self._context = context
         self._bridge = context.shared(Bridge)
@@ -45,13 +69,15 @@ class SendMqMessage(BatchHandler):
 
     def prepare(self, firing: Firing) -> Delivery:
         wanted = self.check(firing.payload)
+        if firing.tenant is not None:
+            self.enforce(firing)
         if not wanted.queue.startswith(_JETSTREAM):
             return Delivery(self._built_in, wanted)
         typed = {"Message-Type": wanted.message_type}
         subject = wanted.queue.removeprefix(_JETSTREAM)
         message = Message(
             subject,
-            headers_for(firing, self._context.installation.id, typed),
+            headers_for(firing, self._context.installation.id, firing.tenant, typed),
             wanted.body.encode(),
             partial(read_receipt, subject),
         )

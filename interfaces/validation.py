@@ -1,16 +1,20 @@
 """Validating and storing definitions, for every interface. Faults are collected, never printed."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from handlers import BaseHandler, registry
 from jobs.drafts import Draft
-from jobs.errors import BadInput
+from jobs.errors import QUOTED_NAME, BadInput
+from jobs.fields import Definition
 from jobs.schedule import Once
+from jobs.tenants import Tenant, TenantDraft, is_tenant_name, prefix_of
 from jobs.zones import parse_zone
 from scheduler import parse_schedule
+from sql.store.database import Database
 from sql.store.jobs import JobStore
 
 # Called before each batch of a long run with how many drafts are done, and of how many; and once
@@ -38,45 +42,136 @@ class Validator:
     With `unchecked`, it accepts an action type for which `env` names no handler.
     """
 
-    def __init__(self, jobs: JobStore, env: Mapping[str, str], *, unchecked: bool = False) -> None:
-        self._jobs, self._env, self._unchecked = jobs, env, unchecked
+    def __init__(self, db: Database, env: Mapping[str, str], *, unchecked: bool = False) -> None:
+        self._db, self._env, self._unchecked = db, env, unchecked
+        # Those that are to be stored ahead of the jobs, and so count in place of what is there.
+        self._coming_tenants: dict[str, Tenant] = {}
 
     @cached_property
     def _handlers(self) -> Mapping[str, BaseHandler]:
         return registry.load(self._env)
 
+    def validate_tenants(self, drafts: list[TenantDraft]) -> None:
+        """Give each its `changes` and `faults`. Their jobs are then validated against them."""
+        named = [draft for draft in drafts if is_tenant_name(draft.name)]
+        stored = self._db.tenants.named([draft.name for draft in named])
+        for draft in named:
+            draft.compare(stored.get(draft.name))
+            if "allow" in draft.changes:
+                draft.faults.extend(self._allow_faults(draft))
+            if draft.changes:
+                self._coming_tenants[draft.name] = draft
+
+    def _allow_faults(self, tenant: Tenant) -> Iterator[BadInput]:
+        for action, allowed in tenant.allow.items():
+            if action not in self._handlers:
+                yield from self._no_handler(action, field="allow")
+                continue
+            try:
+                self._handlers[action].check_allow(allowed)
+            except BadInput as fault:
+                yield BadInput(fault.cause, fault.remedy, field=f"allow.{action}")
+
+    def newly_refused(
+        self, tenants: list[TenantDraft], leaving_out: Collection[str] = ()
+    ) -> dict[str, BadInput]:
+        """The stored jobs that the changed `allow` of these validated tenants does not permit."""
+        changed = {t.name: t for t in tenants if "allow" in t.changes and not t.is_new}
+        return {
+            job.name: fault
+            for job in self._db.jobs.of_tenants(list(changed))
+            if job.name not in leaving_out
+            for fault in self._payload_faults(job.definition, changed[str(job.tenant)])
+        }
+
     def validate(self, drafts: list[Draft], progress: Progress = _unwatched) -> None:
-        """Give each draft its `version`, `changes` and `faults`."""
+        """Give each draft its full `name`, `version`, `changes` and `faults`."""
         named = [draft for draft in drafts if "name" not in draft.unreadable]
+        self._give_full_names(named)
+        tenants = self._tenants_of(named)
         # Many jobs share a schedule. The answer depends on the time, so it is not kept longer.
         check_schedule = cache(judge_schedule)
         for batch in _batches(named, progress):
-            for draft, review in zip(batch, self._jobs.review(batch), strict=True):
+            for draft, review in zip(batch, self._db.jobs.review(batch), strict=True):
                 draft.version, draft.changes = review.version, review.changes
-                draft.faults.extend(self._faults(draft, check_schedule))
+                tenant = tenants.get(prefix_of(draft.name))
+                draft.faults.extend(self._faults(draft, tenant, check_schedule))
                 told = draft.unreadable | {fault.field for fault in draft.faults}
+                if isinstance(tenant, TenantDraft):
+                    told.add("action")  # the database judged that by what is to be replaced
                 draft.faults.extend(fault for fault in review.faults if fault.field not in told)
 
-    def _faults(self, draft: Draft, check_schedule: ScheduleCheck) -> Iterator[BadInput]:
+    def validate_room(self, drafts: list[Draft], removed: Collection[str]) -> None:
+        """Add the faults that storing would meet only on the way, so that a plan has them too."""
+        added = [draft for draft in drafts if draft.changes and not draft.version]
+        tenants = self._tenants_of(added)
+        kept = [name for name in self._db.jobs.names_under(list(tenants)) if name not in removed]
+        for name in kept:
+            tenant = tenants[prefix_of(name)]
+            if isinstance(tenant, TenantDraft) and tenant.is_new and not tenant.faults:
+                problem = f"job {name!r} is outside the tenant and has its prefix"
+                tenant.faults.append(BadInput(problem, "remove that job first", field="name"))
+        sizes = Counter(map(prefix_of, kept))
+        for draft in added:
+            if owner := tenants.get(prefix_of(draft.name)):
+                sizes[owner.name] += 1
+                if sizes[owner.name] > owner.max_jobs:
+                    problem = f"tenant {owner.name!r} has reached its max_jobs of {owner.max_jobs}"
+                    draft.faults.append(BadInput(problem))
+                    del tenants[owner.name]  # once is enough
+
+    def _tenants_of(self, drafts: list[Draft]) -> dict[str, Tenant]:
+        """With all that are coming."""
+        prefixes = filter(is_tenant_name, {prefix_of(draft.name) for draft in drafts})
+        return self._db.tenants.named(list(prefixes)) | self._coming_tenants
+
+    def _give_full_names(self, drafts: list[Draft]) -> None:
+        given = [draft.name for draft in drafts]
+        taken = set(given)
+        for draft, name in zip(drafts, self._db.jobs.full_names(given), strict=True):
+            if name != draft.name and name in taken:
+                problem = f"is short for {name[:QUOTED_NAME]!r}, which is given too"
+                draft.refuse("name", BadInput(problem, "keep one", field="name"))
+            else:
+                draft.name = name
+
+    def _faults(
+        self, draft: Draft, tenant: Tenant | None, check_schedule: ScheduleCheck
+    ) -> Iterator[BadInput]:
         """What stays as it is was accepted once: an @at may have passed since."""
         changes = set(draft.changes) - draft.unreadable
         if changes & {"schedule", "timezone"}:
             yield from _timing_faults(draft, check_schedule)
-        if changes & {"action", "payload"} and "action" not in draft.unreadable:
-            yield from self._action_faults(draft)
-
-    def _action_faults(self, draft: Draft) -> Iterator[BadInput]:
+        if not changes or "action" in draft.unreadable:
+            return
         action = draft.definition["action"]
-        if action not in self._handlers:
-            if not self._unchecked:
-                yield BadInput(
-                    registry.cannot_perform(action, self._handlers),
-                    "for a handler of your own, set SCHEDULER_HANDLERS or pass --unchecked",
-                    field="action",
-                )
-        elif "payload" not in draft.unreadable:
+        if changes & {"action", "payload"} and action not in self._handlers:
+            yield from self._no_handler(action, field="action")
+        # What a tenant is allowed may have narrowed since.
+        if (tenant or changes & {"action", "payload"}) and "payload" not in draft.unreadable:
+            yield from self._payload_faults(draft.definition, tenant)
+
+    def _no_handler(self, action: str, field: str) -> Iterator[BadInput]:
+        if not self._unchecked:
+            yield BadInput(
+                registry.cannot_perform(action, self._handlers),
+                "for a handler of your own, set SCHEDULER_HANDLERS or pass --unchecked",
+                field=field,
+            )
+
+    def _payload_faults(self, definition: Definition, tenant: Tenant | None) -> Iterator[BadInput]:
+        action, payload = definition["action"], definition["payload"]
+        if tenant and action not in tenant.allow:
+            yield BadInput(
+                f"tenant {tenant.name!r} may not use action type {action[:QUOTED_NAME]!r}",
+                f"it may use {', '.join(sorted(tenant.allow)) or 'none'}",
+                field="action",
+            )
+        elif handler := self._handlers.get(action):
             try:
-                self._handlers[action].check(draft.definition["payload"])
+                handler.check(payload)
+                if tenant:
+                    handler.check_permitted(payload, tenant.allow[action])
             except BadInput as fault:
                 yield BadInput(fault.cause, fault.remedy, field="payload")
 

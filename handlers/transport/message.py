@@ -20,6 +20,7 @@ _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\0-\x08\n-\x1f\x7f]")
 _OUR_HEADERS = {
     "scheduler-job",
+    "scheduler-tenant",
     "scheduler-firing-id",
     "scheduler-scheduled-for",
     "nats-msg-id",
@@ -111,17 +112,22 @@ def reply_text(body: bytes) -> str | None:
     return body[:_KEPT_BYTES].decode(errors="replace") or None
 
 
-def headers_for(firing: Firing, installation: str, more: Mapping[str, str]) -> dict[str, str]:
+def headers_for(
+    firing: Firing, installation: str, tenant: str | None, more: Mapping[str, str]
+) -> dict[str, str]:
     """The message id depends on the occurrence, not on its record, so it survives a restore."""
     stamp = _stamp(firing.scheduled_for)
     manual = f"/manual-{firing.id}" if firing.manual else ""
-    return {
+    headers = {
         "Scheduler-Job": firing.job_name,
         "Scheduler-Firing-Id": str(firing.id),
         "Scheduler-Scheduled-For": stamp,
         "Nats-Msg-Id": f"{installation}/{firing.job_name}/{stamp}{manual}",
         **more,
     }
+    if tenant is not None:
+        headers["Scheduler-Tenant"] = tenant
+    return headers
 
 
 @lru_cache(maxsize=1)  # firings come in the order of their occurrences

@@ -58,9 +58,14 @@ class _Signer:
         self._keyed = hmac.new(key.encode(errors="surrogateescape"), digestmod="sha256")
 
     def sign(self, message: Message) -> None:
-        now = int(time.time())
+        """The headers that it reads are ones that no payload may set."""
+        now, headers = int(time.time()), message.headers
+        tenant = ""
+        if "Scheduler-Tenant" in headers:
+            tenant = f'"tenant":{quoted(headers["Scheduler-Tenant"])},'
         claims = (
-            f'{{{self._parties},"jti":{quoted(message.headers["Nats-Msg-Id"])},'
+            f'{{{self._parties},"jti":{quoted(headers["Nats-Msg-Id"])},'
+            f'"job":{quoted(headers["Scheduler-Job"])},{tenant}'
             f'"iat":{now - _BACKDATED_BY},"exp":{now + LIFETIME},'
             f'"nats_subject":{quoted(message.subject)},'
             f'"body_sha256":"{hashlib.sha256(message.body).hexdigest()}"}}'

@@ -81,10 +81,10 @@ def resume(args: Args) -> None:
 
 
 def remove(args: Args) -> None:
-    names = sorted(set(args.words))
-    if args.if_version is not None and len(names) > 1:
-        raise BadInput("is the version of one job", "name only one", field="--if-version")
     with connect(args) as db:
+        names = _named(db.jobs, args.words)
+        if args.if_version is not None and len(names) > 1:
+            raise BadInput("is the version of one job", "name only one", field="--if-version")
         if not args.if_exists:
             _require_all(db.jobs, names)
         removed = db.jobs.remove(names, if_version=args.if_version, if_exists=args.if_exists)
@@ -92,12 +92,17 @@ def remove(args: Args) -> None:
 
 
 def _change(args: Args, change: Callable[[JobStore, list[str]], None], done: str) -> None:
-    """All of the named jobs or none. In order of name, so that two writers cannot deadlock."""
-    names = sorted(set(args.words))
+    """All of the named jobs or none."""
     with connect(args) as db:
+        names = _named(db.jobs, args.words)
         _require_all(db.jobs, names)
         change(db.jobs, names)
     output.say(f"{done} {', '.join(names)}.")
+
+
+def _named(jobs: JobStore, words: list[str]) -> list[str]:
+    """In order of name, so that two writers cannot deadlock."""
+    return sorted(set(jobs.full_names(words)))
 
 
 def _require_all(jobs: JobStore, names: list[str]) -> None:
@@ -108,12 +113,12 @@ def _require_all(jobs: JobStore, names: list[str]) -> None:
 
 def fire(args: Args) -> int:
     def outcome(db: Database) -> FiringRecord | None:
-        firing = db.firings.find(args.name, firing_id)
+        firing = db.firings.find(name, firing_id)
         return firing if firing and firing.status != "running" else None
 
     with connect(args) as db:
-        existing_job(db.jobs, args.name)
-        firing_id = db.firings.fire(args.name)
+        name = existing_job(db.jobs, db.jobs.full_name(args.name)).name
+        firing_id = db.firings.fire(name)
         if not db.status.situation().daemons:
             output.say(NO_DAEMON, f"Firing {firing_id} waits for it, within the job's grace.")
         if args.wait:
@@ -132,12 +137,13 @@ def fire(args: Args) -> int:
 
 def cancel(args: Args) -> None:
     with connect(args) as db:
-        require_known(db.jobs, args.name)
-        asked = db.firings.cancel(args.name)
+        name = db.jobs.full_name(args.name)
+        require_known(db.jobs, name)
+        asked = db.firings.cancel(name)
     if asked:
-        output.say(f"Asked {output.counted(asked, 'firing')} of {args.name} to stop.")
+        output.say(f"Asked {output.counted(asked, 'firing')} of {name} to stop.")
     else:
-        output.say(f"{args.name} is not running.")
+        output.say(f"{name} is not running.")
 
 
 def freeze(args: Args) -> None:

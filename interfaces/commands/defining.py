@@ -15,11 +15,11 @@ from interfaces.commands.command import (
     environment,
 )
 from interfaces.commands.connection import connect
-from interfaces.commands.jobs_file import parse_json
 from interfaces.commands.times import PREVIEWED, occurrences, when
+from interfaces.commands.words import read_words
 from interfaces.lookup import existing_job
 from jobs.drafts import Draft, read_draft
-from jobs.errors import QUOTED_VALUE, BadInput
+from jobs.errors import BadInput
 from jobs.fields import FIELDS, FLAG, Definition, written
 from jobs.payload import Payload
 from jobs.schedule import schedule_note
@@ -85,30 +85,13 @@ def _named_fields(args: Args) -> dict[str, Any]:
     }
 
 
-def _payload(words: list[str]) -> Payload:
-    payload: Payload = {}
-    for word in words:
-        left, equals, text = word.partition("=")
-        key = left.removesuffix(":")
-        if not key or not equals:
-            problem = f"{word[:QUOTED_VALUE]!r} is not KEY=TEXT or KEY:=JSON"
-            raise BadInput(problem, "quote what has spaces or *", field="payload")
-        if key in payload:
-            raise BadInput(f"{key!r} is given twice", field="payload")
-        try:
-            payload[key] = text if key == left else parse_json(text)
-        except (ValueError, RecursionError) as error:
-            problem = f"{key}:= needs JSON ({error})"
-            raise BadInput(problem, f"for text, use {key}=", field="payload") from None
-    return payload
-
-
 def _validate(args: Args, db: Database, draft: Draft) -> None:
-    validation.Validator(db.jobs, environment(args), unchecked=args.unchecked).validate([draft])
+    validation.Validator(db, environment(args), unchecked=args.unchecked).validate([draft])
 
 
 def add(args: Args) -> None:
-    draft = read_draft(args.name, _named_fields(args) | {"payload": _payload(args.words)})
+    payload = read_words("payload", args.words)
+    draft = read_draft(args.name, _named_fields(args) | {"payload": payload})
     with connect(args) as db:
         _validate(args, db, draft)
         if draft.version:
@@ -123,18 +106,18 @@ def add(args: Args) -> None:
 
 
 def edit(args: Args) -> None:
-    named, keys = _named_fields(args), _payload(args.words)
+    named, keys = _named_fields(args), read_words("payload", args.words)
     if not (named or keys or args.unset):
         raise BadInput("name something to change", "see `scheduler edit --help`")
     with connect(args) as db:
-        old = existing_job(db.jobs, args.name)
+        old = existing_job(db.jobs, db.jobs.full_name(args.name))
         if args.if_version not in (None, old.version):
             raise BadInput(
-                f"job {args.name!r} is at version {old.version}, not {args.if_version}",
+                f"job {old.name!r} is at version {old.version}, not {args.if_version}",
                 "`scheduler show` says who changed what",
             )
         payload = _without(old.definition["payload"], args.unset) | keys
-        draft = read_draft(args.name, written(old.definition) | named | {"payload": payload})
+        draft = read_draft(old.name, written(old.definition) | named | {"payload": payload})
         _validate(args, db, draft)
         draft.raise_faults()
         draft.version = old.version  # what it keeps was read at this version

@@ -5,14 +5,20 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import NamedTuple
 
+import psycopg
+
 from interfaces import validation
 from interfaces.commands import jobs_file, output
 from interfaces.commands.command import Args, Commands, add_command, add_unchecked, environment
 from interfaces.commands.connection import connect
 from interfaces.commands.output import Styled
+from interfaces.commands.tenants import warn_of_refused
 from jobs.drafts import MAY_HAVE_PASSED, Draft
 from jobs.errors import QUOTED_NAME, BadInput
 from jobs.fields import exported
+from jobs.tenants import Tenant, TenantDraft
+from sql import Unusable
+from sql.store.database import Database
 from sql.store.jobs import JobStore
 
 _EXPORT_DEPTH = 4  # the file, its jobs, a job's fields and its payload's keys each get lines
@@ -23,6 +29,12 @@ class Differences(NamedTuple):
     modified: dict[str, list[str]]  # the fields that differ
     removed: list[str]
     unchanged: list[str]
+    added_tenants: list[str]
+    modified_tenants: dict[str, list[str]]
+
+    @property
+    def changed(self) -> bool:
+        return any(self._replace(unchanged=[]))
 
 
 def register(commands: Commands) -> None:
@@ -53,7 +65,7 @@ def register(commands: Commands) -> None:
         commands,
         "export",
         export,
-        "print every job as a JSON jobs file",
+        "print every job and tenant as a JSON jobs file",
         "scheduler export > jobs.json",
         json=True,
     )
@@ -61,23 +73,24 @@ def register(commands: Commands) -> None:
 
 def apply(args: Args) -> None:
     gc.disable()  # all that it builds lives until the exit
-    drafts = jobs_file.load(args.file)
+    drafts, tenants = jobs_file.load(args.file, pruning=bool(args.prune))
     for draft in drafts:
         draft.may_have_passed |= args.may_have_passed
     with connect(args) as db, db.transaction():
-        validator = validation.Validator(db.jobs, environment(args), unchecked=args.unchecked)
+        validator = validation.Validator(db, environment(args), unchecked=args.unchecked)
+        validator.validate_tenants(tenants)
         validator.validate(drafts, output.job_progress("checking"))
-        _refuse_faults(args.file, drafts)
-        plan = _plan(db.jobs, drafts, args.prune)
+        plan = _plan(drafts, tenants, _pruned(db.jobs, drafts, args.prune))
+        validator.validate_room(drafts, set(plan.removed))
+        _refuse_faults(args.file, drafts, tenants)
+        refused = validator.newly_refused(tenants, leaving_out={*plan.removed, *plan.modified})
         if not args.dry_run:
-            validation.store(db.jobs, drafts, output.job_progress("writing"))
-            if plan.removed:
-                db.jobs.remove(plan.removed, if_exists=True)
+            _write(db, drafts, tenants, plan.removed)
     if args.json:
-        changed = bool(plan.added or plan.modified or plan.removed)
-        output.json({"changed": changed, **plan._asdict()})
+        output.json({"changed": plan.changed, **plan._asdict()})
     else:
         _print(plan)
+    warn_of_refused(refused)
     for draft in drafts:
         if draft.has_passed:
             output.say(f"The time of job {draft.name!r} has passed: it is done, and will not fire.")
@@ -85,10 +98,24 @@ def apply(args: Args) -> None:
         output.say("This was a dry run; nothing changed.")
 
 
-def _refuse_faults(path: str, drafts: list[Draft]) -> None:
-    faults = [
-        f"job {draft.name[:QUOTED_NAME]!r}: {fault}" for draft in drafts for fault in draft.faults
-    ]
+def _write(db: Database, drafts: list[Draft], tenants: list[TenantDraft], gone: list[str]) -> None:
+    """What goes makes room for what comes: under a tenant's prefix, and within its max_jobs."""
+    if gone:
+        db.jobs.remove(gone, if_exists=True)
+    if changed := [tenant for tenant in tenants if tenant.changes]:
+        try:
+            db.tenants.put(changed)
+        except psycopg.errors.InsufficientPrivilege:
+            raise Unusable(
+                f"only the schema's owner may define tenant {changed[0].name!r}",
+                "leave it out of the file, or write it as `scheduler export` does",
+            ) from None
+    validation.store(db.jobs, drafts, output.job_progress("writing"))
+
+
+def _refuse_faults(path: str, drafts: list[Draft], tenants: list[TenantDraft]) -> None:
+    faults = [f"tenant {t.name[:QUOTED_NAME]!r}: {fault}" for t in tenants for fault in t.faults]
+    faults += [f"job {d.name[:QUOTED_NAME]!r}: {fault}" for d in drafts for fault in d.faults]
     if faults:
         output.say(*faults)
         if any(draft.has_passed and not draft.version for draft in drafts):
@@ -96,24 +123,39 @@ def _refuse_faults(path: str, drafts: list[Draft]) -> None:
         raise BadInput(output.counted(len(faults), "fault"), "nothing changed", field=path)
 
 
-def _plan(jobs: JobStore, drafts: list[Draft], globs: list[str]) -> Differences:
-    kept = {draft.name for draft in drafts}
-    others = [name for name in jobs.names() if name not in kept] if globs else []
+def _pruned(jobs: JobStore, drafts: list[Draft], globs: list[str]) -> list[str]:
+    if not globs:
+        return []
+    kept, globs = {draft.name for draft in drafts}, jobs.full_names(globs)
+    others = [name for name in jobs.prunable_names() if name not in kept]
+    return [name for name in others if any(fnmatchcase(name, glob) for glob in globs)]
+
+
+def _plan(drafts: list[Draft], tenants: list[TenantDraft], removed: list[str]) -> Differences:
     return Differences(
         added=[draft.name for draft in drafts if not draft.version],
         modified={draft.name: draft.changes for draft in drafts if draft.version and draft.changes},
-        removed=[name for name in others if any(fnmatchcase(name, glob) for glob in globs)],
+        removed=removed,
         unchanged=[draft.name for draft in drafts if not draft.changes],
+        added_tenants=[tenant.name for tenant in tenants if tenant.is_new],
+        modified_tenants={t.name: t.changes for t in tenants if t.changes and not t.is_new},
     )
 
 
 def _print(plan: Differences) -> None:
+    for name in plan.added_tenants:
+        output.line(Styled(f"+ tenant {name}", "green"))
+    for name, fields in plan.modified_tenants.items():
+        output.line(Styled(f"~ tenant {name}", "yellow"), f": {', '.join(fields)}")
     for name in plan.added:
         output.line(Styled(f"+ {name}", "green"))
     for name, fields in plan.modified.items():
         output.line(Styled(f"~ {name}", "yellow"), f": {', '.join(fields)}")
     for name in plan.removed:
         output.line(Styled(f"- {name}", "red"))
+    if plan.added_tenants or plan.modified_tenants:
+        added, changed = len(plan.added_tenants), len(plan.modified_tenants)
+        output.line(f"Tenants: {added} added, {changed} changed")
     output.line(
         f"{len(plan.added)} added, {len(plan.modified)} changed, {len(plan.removed)} removed, "
         f"{len(plan.unchanged)} unchanged"
@@ -123,6 +165,7 @@ def _print(plan: Differences) -> None:
 def export(args: Args) -> None:
     with connect(args) as db:
         jobs = db.jobs.all()
+        listed = db.tenants.all()  # second, so that no job lacks its tenant
     judge = cache(validation.judge_schedule)  # many jobs share a schedule
     entries, warnings = {}, []
     for job in jobs:
@@ -135,6 +178,8 @@ def export(args: Args) -> None:
             warnings.append(
                 f"Mend job {job.name!r} before applying this elsewhere: {verdict.fault}"
             )
-    output.json({"jobs": entries}, depth=_EXPORT_DEPTH)
+    tenants = {t.name: Tenant(t.name, t.allow, t.max_jobs, t.max_running).written() for t in listed}
+    document = {"tenants": tenants} if tenants else {}
+    output.json(document | {"jobs": entries}, depth=_EXPORT_DEPTH)
     for warning in warnings:
         output.say(warning)

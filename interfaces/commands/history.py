@@ -47,10 +47,12 @@ def register(commands: Commands) -> None:
 
 def history(args: Args) -> None:
     since = None if args.since is None else parse_past("since", args.since)
-    only = FiringFilter(name=args.name, failed=args.failed)
     with connect(args) as db:
+        name = None
         if args.name is not None:
-            require_known(db.jobs, args.name)
+            name = db.jobs.full_name(args.name)
+            require_known(db.jobs, name)
+        only = FiringFilter(name=name, failed=args.failed)
         if args.follow:
             _follow(args, db, only, since)
             return

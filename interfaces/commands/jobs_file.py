@@ -5,15 +5,21 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from jobs.drafts import Draft, read_draft
 from jobs.errors import QUOTED_NAME, QUOTED_VALUE, BadInput
 from jobs.payload import DEEPEST, Number
 from jobs.schedule import schedule_spelling
+from jobs.tenants import TenantDraft, read_tenant
 
 _LARGEST_MIB = 64
 _LARGEST_BYTES = _LARGEST_MIB * 1024 * 1024
+
+
+class JobsFile(NamedTuple):
+    jobs: list[Draft]
+    tenants: list[TenantDraft]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -67,8 +73,8 @@ def _remedy_for_pasting(parse: Callable[[str], Any], text: str) -> str:
     return "it has pasted no-break spaces, curly quotes or long dashes; type plain ones there"
 
 
-def load(path: str) -> list[Draft]:
-    """Its jobs, each with its own faults. A file that cannot be read as a whole is refused."""
+def load(path: str, *, pruning: bool = False) -> JobsFile:
+    """Each job and tenant has its own faults. A file that cannot be read as a whole is refused."""
     text = _text(path)
     is_json = path.lower().endswith(".json") or text.lstrip().startswith("{")
     parse = parse_json if is_json else _parse_toml
@@ -81,14 +87,34 @@ def load(path: str) -> list[Draft]:
     except RecursionError:
         raise BadInput(f"nested deeper than {DEEPEST} levels", field=path) from None
 
-    form = '{"jobs": {"NAME": {...}}}' if is_json else "[jobs.NAME]"
-    remedy = f"write each job as {form}"
-    if isinstance(document, dict) and (unknown := document.keys() - {"jobs"}):
+    return _read(document, path, is_json=is_json, pruning=pruning)
+
+
+def _read(document: Any, path: str, *, is_json: bool, pruning: bool) -> JobsFile:
+    job_form = '{"jobs": {"NAME": {...}}}' if is_json else "[jobs.NAME]"
+    tenant_form = job_form.replace("jobs", "tenants")
+    remedy = f"write each job as {job_form}"
+    tables = document if isinstance(document, dict) else {}
+    if unknown := tables.keys() - {"jobs", "tenants"}:
+        remedy += f", and each tenant as {tenant_form}"
         raise BadInput(f"unknown key {min(unknown)[:QUOTED_NAME]!r}", remedy, field=path)
+    tenants = tables.get("tenants", {})
+    if not isinstance(tenants, dict):
+        raise BadInput("has no table of tenants", f"write each as {tenant_form}", field=path)
     # Even to mean "none", the table must be there: with --prune, an empty file would remove all.
-    if not isinstance(document, dict) or not isinstance(document.get("jobs"), dict):
+    jobs = tables.get("jobs", {} if tenants and not pruning else None)
+    if not isinstance(jobs, dict):
         raise BadInput("has no table of jobs", remedy, field=path)
-    return [_draft(name, fields, form) for name, fields in document["jobs"].items()]
+    return JobsFile(
+        [_draft(name, fields, job_form) for name, fields in jobs.items()],
+        [_tenant(name, fields, tenant_form) for name, fields in tenants.items()],
+    )
+
+
+def _tenant(name: str, fields: Any, form: str) -> TenantDraft:
+    if isinstance(fields, dict):
+        return read_tenant(name, fields)
+    return TenantDraft(name, faults=[BadInput("must be a table of fields", f"write {form}")])
 
 
 def _draft(name: str, fields: Any, form: str) -> Draft:

@@ -28,7 +28,8 @@ _MODULES = {
     "files": ("apply", "export"),
     "pg_cron": ("import-pg-cron",),
     "init": ("init",),
-    "admin": ("queue", "receiver-key", "grant"),
+    "tenants": ("tenant",),
+    "admin": ("queue", "receiver-key", "grant", "revoke"),
     "check": ("check",),
 }
 
@@ -36,7 +37,9 @@ _FAILED, _BAD_INPUT = 1, 2  # exit codes
 _SIGNALLED = 128  # plus the signal, as in a shell
 # SQLSTATEs with which our functions, or the server, refuse what the user typed.
 _REFUSALS = ("22", "42704", "55000")
-_OWNER_ONLY = ("init", "run", "grant", "receiver-key")
+_OWNER_ONLY = {"init", "run", "grant", "revoke", "receiver-key"}
+_OWNER_ONLY |= {"tenant put", "tenant remove", "tenant key"}
+_FOR_ALL_JOBS = {"freeze", "thaw"}
 # What argparse would quote: a password in a URL or a conninfo, and the KEY of --set=KEY.
 _SECRET = re.compile(r"(?<=://).*(?=@)|(?<=password)\s*=.*|(?<=explicit argument ).*", re.DOTALL)
 _HAS_PASSWORD = re.compile(r"\s*(\w+://.*:.*@|(\w+(://|\s*=).*)?password\s*=)", re.DOTALL)
@@ -102,8 +105,8 @@ def _take_extra(args: Args, word: str) -> None:
 def _refuse_misplaced_password(args: Args) -> None:
     """Taken for a name or a file, a connection string would be quoted in the next message."""
     given = {k: v for k, v in vars(args).items() if k.islower()}
-    if args.command in ("add", "edit"):  # a payload's values may hold one
-        given["words"] = [word.partition("=")[0] for word in args.words]
+    if args.command in ("add", "edit", "tenant"):  # their words' values may hold one
+        given["words"] = [word.partition("=")[0] for word in given.get("words", [])]
     for key in given.keys() - {"source", "description"}:
         words = given[key] if isinstance(given[key], list) else [given[key]]
         for word in words:
@@ -124,15 +127,23 @@ def run(argv: list[str]) -> int:
     except UnicodeEncodeError:
         return _fail(_BAD_INPUT, "an argument is not valid UTF-8")
     except psycopg.errors.InsufficientPrivilege as error:
-        remedy = "the schema's owner gives access with `scheduler grant ROLE read|manage|queue`"
-        if args.command in _OWNER_ONLY:
-            remedy = "connect as the schema's owner"
-        return _fail(_FAILED, f"{error.diag.message_primary}; {remedy}")
+        return _fail(_FAILED, f"{error.diag.message_primary}; {_way_in(args)}")
     except psycopg.Error as error:
-        refused = (error.sqlstate or "").startswith(_REFUSALS)
-        return _fail(_BAD_INPUT if refused else _FAILED, error.diag.message_primary or str(error))
+        message = error.diag.message_primary or str(error)
+        if (error.sqlstate or "").startswith(_REFUSALS):
+            return _fail(_BAD_INPUT, str(BadInput(message, error.diag.message_hint or "")))
+        return _fail(_FAILED, message)
     except (Unusable, OSError) as error:
         return _fail(_FAILED, str(error))
+
+
+def _way_in(args: Args) -> str:
+    command = args.parser.prog.removeprefix("scheduler ")
+    if command in _OWNER_ONLY:
+        return "connect as the schema's owner"
+    if command in _FOR_ALL_JOBS:
+        return "it affects every job, so it needs `scheduler grant ROLE manage` with no --tenant"
+    return "the schema's owner gives access with `scheduler grant ROLE read|manage|queue`"
 
 
 def _fail(code: int, message: str) -> int:

@@ -99,7 +99,7 @@ def import_pg_cron(args: Args) -> None:
         for draft, job in pairs:
             _note_obstacles(draft, job, source.server, daemon, args.adopt)
         earlier = _give_names(here, pairs, daemon.role)
-        validator = validation.Validator(db.jobs, environment(args))
+        validator = validation.Validator(db, environment(args))
         validator.validate(drafts, output.job_progress("checking"))
         verdicts = [_verdict(draft, job, draft.name in earlier, notes) for draft, job in pairs]
         if not args.dry_run:

@@ -57,7 +57,7 @@ def register(commands: Commands) -> None:
 
 def show(args: Args) -> None:
     with connect(args) as db:
-        report = _report(db, args.name)
+        report = _report(db, db.jobs.full_name(args.name))
         situation = db.status.situation()
     if args.json:
         output.json(_as_json(report), depth=2)
@@ -137,6 +137,7 @@ def _field_difference(name: str, before: Any, after: Any) -> str:
 def _as_json(report: Report) -> dict[str, Any]:
     return {
         "name": report.job.name,
+        "tenant": report.job.tenant,
         **written(report.job.definition),
         "version": report.job.version,
         **report.status._asdict(),
@@ -151,6 +152,8 @@ def _as_json(report: Report) -> dict[str, Any]:
 
 def _print_definition(job: StoredJob, status: JobState) -> None:
     output.labelled("name", job.name)
+    if job.tenant:
+        output.labelled("tenant", job.tenant)
     _print_fields(job.definition, Place.ABOVE_STATE)
     output.labelled("state", painted_state(status.state))
     if status.invalid_reason:

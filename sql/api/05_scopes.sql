@@ -126,3 +126,11 @@ RETURNS text LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catal
 BEGIN
     RETURN scheduler.meant_name(name, caller);
 END $$;
+
+-- The tenants to which the caller's managing is confined. None if it manages every job, or no job.
+CREATE OR REPLACE FUNCTION scheduler.managed_tenants(caller scheduler.caller DEFAULT current_user)
+RETURNS SETOF text LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT name FROM scheduler.tenant
+    WHERE scheduler.is_confined(caller, 'manage')
+      AND id = ANY ((SELECT scheduler.tenants_of(caller, 'manage'))::uuid[])
+$$;

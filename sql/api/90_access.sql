@@ -17,6 +17,7 @@ FROM (SELECT ARRAY[
         'scheduler.jobs',
         'scheduler.last_error',
         'scheduler.latest_firings',
+        'scheduler.managed_tenants',
         'scheduler.overview',
         'scheduler.tenants',
         'scheduler.troubled_jobs',

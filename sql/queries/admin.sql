@@ -15,4 +15,7 @@ INSERT INTO scheduler.receiver_key (receiver, key) VALUES (%(name)s, %(key)s)
 ON CONFLICT (receiver) DO UPDATE SET key = excluded.key;
 
 -- name: grant_access
-SELECT scheduler.grant_access(%(role)s, %(level)s);
+SELECT scheduler.grant_access(%(role)s, %(level)s, tenant => %(tenant)s, queue => %(queue)s);
+
+-- name: revoke_access
+SELECT scheduler.revoke_access(%(role)s, %(level)s, tenant => %(tenant)s, queue => %(queue)s) AS existed;

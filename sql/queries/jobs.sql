@@ -7,8 +7,22 @@ SELECT * FROM scheduler.jobs WHERE name = %(name)s;
 -- name: all_jobs
 SELECT * FROM scheduler.jobs ORDER BY name;
 
--- name: job_names
-SELECT name FROM scheduler.jobs ORDER BY name;
+-- name: names_under
+SELECT name FROM scheduler.jobs
+WHERE strpos(name, '/') > 0 AND split_part(name, '/', 1) = ANY (%(prefixes)s::text[]) ORDER BY name;
+
+-- name: prunable_names
+-- Those that the caller may manage. A role that manages nothing can only plan, and plans for all it sees.
+WITH managed AS MATERIALIZED (SELECT tenant FROM scheduler.managed_tenants() AS tenant)
+SELECT name FROM scheduler.jobs WHERE tenant IN (TABLE managed) OR NOT EXISTS (TABLE managed) ORDER BY name;
+
+-- name: jobs_of_tenants
+SELECT * FROM scheduler.jobs WHERE tenant = ANY (%(tenants)s::text[]) ORDER BY name;
+
+-- name: full_names
+-- Most callers have no short names, and one call finds that out.
+SELECT CASE WHEN (SELECT scheduler.full_name('any') = 'any') THEN name ELSE scheduler.full_name(name) END
+FROM unnest(%(names)s::text[]) WITH ORDINALITY AS given (name, place) ORDER BY place;
 
 -- name: job_changes
 SELECT * FROM scheduler.job_versions WHERE name = %(name)s ORDER BY version DESC LIMIT %(limit)s;

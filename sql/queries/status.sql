@@ -23,7 +23,7 @@ WITH troubled AS MATERIALIZED (
     (SELECT name, false FROM scheduler.jobs WHERE name NOT IN (TABLE troubled)
      ORDER BY name LIMIT %(limit)s - (SELECT count(*) FROM troubled))
 )
-SELECT s.name, s.state, shown.troubled, s.schedule, s.timezone, s.action, s.next_at, s.running,
+SELECT s.name, s.tenant, s.state, shown.troubled, s.schedule, s.timezone, s.action, s.next_at, s.running,
        r.last_status, r.last_at, r.last_warnings, coalesce(r.outcomes, '{}') AS outcomes,
        coalesce(r.warnings, '{}') AS warnings
 FROM shown,

@@ -12,6 +12,13 @@ class Queue(NamedTuple):
     created_at: Instant
 
 
+class Grant(NamedTuple):
+    role: str
+    level: str
+    tenant: str | None = None
+    queue: str | None = None
+
+
 class AdminStore:
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -29,5 +36,9 @@ class AdminStore:
     def set_receiver_key(self, name: str, key: str) -> None:
         self._client.run_with_secret("set_receiver_key", name=name, key=key)
 
-    def grant(self, role: str, level: str) -> None:
-        self._client.run("grant_access", role=role, level=level)
+    def grant(self, grant: Grant) -> None:
+        self._client.run("grant_access", **grant._asdict())
+
+    def revoke(self, grant: Grant) -> bool:
+        """Returns whether there was such a grant."""
+        return self._client.value(bool, "revoke_access", **grant._asdict())

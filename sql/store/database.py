@@ -10,6 +10,7 @@ from sql.store.admin import AdminStore
 from sql.store.firings import FiringStore
 from sql.store.jobs import JobStore
 from sql.store.status import StatusStore
+from sql.store.tenants import TenantStore
 
 
 class Database:
@@ -19,6 +20,7 @@ class Database:
         self.firings = FiringStore(self.client)
         self.status = StatusStore(self.client)
         self.admin = AdminStore(self.client)
+        self.tenants = TenantStore(self.client)
 
     def __enter__(self) -> Self:
         return self

@@ -73,8 +73,22 @@ class JobStore:
     def all(self) -> list[StoredJob]:
         return self._client.rows(_stored_job, "all_jobs")
 
-    def names(self) -> list[str]:
-        return self._client.values(str, "job_names")
+    def of_tenants(self, tenants: list[str]) -> list[StoredJob]:
+        return self._client.rows(_stored_job, "jobs_of_tenants", tenants=tenants) if tenants else []
+
+    def names_under(self, prefixes: list[str]) -> list[str]:
+        """Those that start with one of these and a slash."""
+        return self._client.values(str, "names_under", prefixes=prefixes) if prefixes else []
+
+    def prunable_names(self) -> list[str]:
+        return self._client.values(str, "prunable_names")
+
+    def full_name(self, name: str) -> str:
+        """A role whose only grant is one tenant may leave that out of a job's name."""
+        return self.full_names([name])[0]
+
+    def full_names(self, names: list[str]) -> list[str]:
+        return self._client.values(str, "full_names", names=names)
 
     def similar_names(self, name: str) -> list[str]:
         return self._client.values(str, "similar_names", name=name, of_each_kind=_SIMILAR_NAMES)

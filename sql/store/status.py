@@ -23,6 +23,7 @@ class JobCounts(NamedTuple):
 
 class JobSummary(NamedTuple):
     name: str
+    tenant: str | None
     state: str
     troubled: bool
     schedule: str

@@ -36,9 +36,10 @@ def test_commands(db, start, tmp_path):
 
 
 def test_jobs_files(db, tmp_path):
-    (tmp_path / "jobs.toml").write_text(*blocks("jobs-files", "toml"))
+    (tmp_path / "jobs.toml").write_text("".join(blocks("jobs-files", "toml")))
     shell(db, "jobs-files", tmp_path)
     assert db.rows("SELECT name, version FROM scheduler.jobs ORDER BY name") == [
+        ("billing/close", 1),
         ("nightly-vacuum", 1),
         ("reports.daily", 1),
     ]
@@ -58,7 +59,7 @@ def test_the_queues_consumer(db, start, tmp_path):
     shell(db, "queue", tmp_path)
     role = f"{db.name}_consumer"
     db.postgres.admin(f"CREATE ROLE {role} LOGIN")
-    scheduler(db, "grant", role, "queue")
+    scheduler(db, "grant", role, "queue", "--queue", "orders")
     command = [sys.executable, "-c", *blocks("queue", "python"), db.postgres.url(db.name, role)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as consumer:
         try:

@@ -71,7 +71,8 @@ def test_each_action(db, start, nats, tmp_path):
     assert db.value("SELECT body FROM scheduler_mq.read('orders')") == '{"region":"eu"}'
     assert json.loads(told[0].body) == {"subject": "compute.v1.ops.reap_work"}
     assert json.loads(asked[0].body) == {"definition": 7}
-    assert list(asked[0].headers) == [name for name, _ in rows("actions", "Headers and limits")]
+    documented = [name for name, _ in rows("actions", "Headers and limits")]
+    assert list(asked[0].headers) == [name for name in documented if name != "Scheduler-Tenant"]
 
 
 def test_the_handler(db, start, tmp_path):

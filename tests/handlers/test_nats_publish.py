@@ -127,6 +127,7 @@ def test_a_request_is_signed_so_that_the_receiver_can_name_its_caller(live, clie
     [message] = seen
     token = claims(message, key_of(live, 'ré"porting'), 'ré"porting')
     assert token == {
+        "job": "job",
         "iss": "scheduler",
         "sub": "scheduler",
         "aud": 'ré"porting',

@@ -9,7 +9,7 @@ from sql import connect
 from tests.support.command import scheduler, scheduler_json
 from tests.support.servers import wait_for
 
-READ = {"job_faults", "full_name", "latest_firings", "last_error"}
+READ = {"job_faults", "full_name", "latest_firings", "last_error", "managed_tenants"}
 MANAGE = {
     *("put_job", "remove_job", "pause", "resume", "schedule", "unschedule"),
     *("fire", "cancel", "freeze", "thaw"),

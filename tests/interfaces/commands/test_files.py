@@ -37,6 +37,8 @@ def test_the_plan_and_pruning(db):
     text = toml("app.same") + toml("app.other", "@hourly", "overlap = true") + toml("app.new")
     assert apply(db, text, "--dry-run")["removed"] == []
     assert apply(db, text, "--prune", "app.*", "--dry-run") == {
+        "added_tenants": [],
+        "modified_tenants": {},
         "changed": True,
         "added": ["app.new"],
         "modified": {"app.other": ["schedule", "overlap"]},
@@ -228,9 +230,9 @@ def test_toml_numbers_are_not_rounded(db):
 def test_a_file_from_windows_reads_like_a_clean_one(tmp_path, text):
     (tmp_path / "clean").write_text(text, "utf-8")
     (tmp_path / "windows").write_text(text, "utf-8-sig", newline="\r\n")
-    [job] = jobs_file.load(str(tmp_path / "windows"))
+    [job] = jobs_file.load(str(tmp_path / "windows")).jobs
     assert (job.name, job.faults) == ("größe-日本", [])
-    assert [job] == jobs_file.load(str(tmp_path / "clean"))
+    assert [job] == jobs_file.load(str(tmp_path / "clean")).jobs
 
 
 @pytest.mark.parametrize(
@@ -255,7 +257,7 @@ def test_files_that_are_refused_whole(tmp_path, data, told):
 
 def test_the_size_limit(tmp_path):
     (tmp_path / "f").write_bytes(b'{"jobs": {}}'.ljust(64 << 20))
-    assert jobs_file.load(str(tmp_path / "f")) == []
+    assert jobs_file.load(str(tmp_path / "f")).jobs == []
     with open(tmp_path / "f", "ab") as file:
         file.write(b" ")
     with pytest.raises(BadInput, match="64 MiB"):
