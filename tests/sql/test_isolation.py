@@ -1,0 +1,267 @@
+"""What a member can reach: every view and function, and every way of being a role."""
+
+import json
+from contextlib import closing
+
+import pytest
+from psycopg import errors
+
+from tests.support.database import Database
+from tests.support.tenants import grant, log_in, new_role, put_tenant, revoke
+
+OTHERS = ["secret", "other/secret"]
+# Each function that a member may call, with a call that names a job or a queue.
+CALLS = {
+    "cancel": "scheduler.cancel(%s)",
+    "fire": "scheduler.fire(%s)",
+    "full_name": "scheduler.full_name(%s)",
+    "job_faults": "scheduler.job_faults(json_build_array(json_build_object('name', %s::text)))",
+    "last_error": "scheduler.last_error(%s)",
+    "latest_firings": "scheduler.latest_firings(%s)",
+    "pause": "scheduler.pause(%s)",
+    "put_job": "scheduler.put_job(%s, '@daily', 'any', if_version => 1)",
+    "remove_job": "scheduler.remove_job(%s, if_version => 9, if_exists => true)",
+    "resume": "scheduler.resume(%s)",
+    "schedule": "scheduler.schedule(%s, '@daily', 'SELECT 1')",
+    "unschedule": "scheduler.unschedule(%s)",
+    "ack": "scheduler_mq.ack(%s, 1)",
+    "read": "scheduler_mq.read(%s)",
+    "send": "scheduler_mq.send(%s, 't', 'b')",
+}
+MARKS = {"is_member"}
+# Each view that it may read, with whether it has rows of tenants or queues.
+VIEWS = {
+    "scheduler.daemons": False,
+    "scheduler.fire_requests": True,
+    "scheduler.firings": True,
+    "scheduler.job_status": True,
+    "scheduler.job_versions": True,
+    "scheduler.jobs": True,
+    "scheduler.overview": False,
+    "scheduler.tenants": True,
+    "scheduler.troubled_jobs": True,
+    "scheduler.warned_jobs": True,
+    "scheduler_mq.queues": True,
+}
+OURS = "::regnamespace::text IN ('scheduler', 'scheduler_mq')"
+
+
+@pytest.fixture(scope="module")
+def estate(postgres):
+    """Two tenants and jobs with none, each with records, warnings, a request and a queue."""
+    with closing(Database(postgres)) as db:
+        for tenant in ("mine", "other"):
+            put_tenant(db, tenant, {"any": {"for": "secret" if tenant == "other" else "me"}})
+        for name in ("mine/own", *OTHERS):
+            db.rows(
+                "SELECT scheduler_mq.create_queue(%s), scheduler_mq.send(%s, 't', 'b')", name, name
+            )
+            for job, status, warnings in ((name, "failed", None), (f"{name}2", "succeeded", 1)):
+                db.put(job, "any", {})
+                db.fire(job)
+                for table, more in (("finished", "warnings"), ("running", "backend_pid")):
+                    db.rows(
+                        f"INSERT INTO scheduler.{table} (id, scheduled_for, started_at, ended_at,"
+                        f" job_version, manual, job_name, tenant_id, action, daemon, status, {more})"
+                        " SELECT nextval('scheduler.firing_id'), now(), now(), now(), 1, false,"
+                        " name, tenant_id, action, 'd', %s, %s FROM scheduler.job WHERE name = %s",
+                        *(status if table == "finished" else "running", warnings, job),
+                    )
+        db.rows("ANALYZE")
+        db.member = new_role(db, "member", "manage", tenant="mine")
+        grant(db, db.member, "queue", queue="mine/own")
+        yield db
+
+
+def answer(conn, call, name):
+    with conn.transaction(force_rollback=True):
+        try:
+            return repr(conn.execute(f"SELECT r::text FROM {call} r", [name]).fetchall())
+        except errors.Error as error:
+            return f"{error.sqlstate} {error}"
+
+
+def names(conn):
+    return [row.name for row in conn.execute("SELECT name FROM scheduler.jobs ORDER BY 1")]
+
+
+def test_all_that_a_member_can_reach_has_a_rule_here(estate):
+    with log_in(estate, estate.member) as member:
+        functions = member.execute(
+            f"SELECT proname FROM pg_proc WHERE pronamespace{OURS}"
+            " AND has_function_privilege(oid, 'EXECUTE')"
+        )
+        assert {row.proname for row in functions} == CALLS.keys() | MARKS
+        relations = member.execute(
+            "SELECT oid::regclass::text AS name, reloptions,"
+            " has_table_privilege(oid, 'INSERT, UPDATE, DELETE, TRUNCATE, TRIGGER') AS writable"
+            f" FROM pg_class WHERE relnamespace{OURS} AND relkind <> 'i'"
+            " AND has_table_privilege(oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE, TRIGGER')"
+        ).fetchall()
+    assert {row.name for row in relations} == VIEWS.keys()
+    assert all(row[1:] == (["security_barrier=true"], False) for row in relations)
+
+
+@pytest.mark.parametrize("function", CALLS)
+def test_anothers_looks_exactly_like_what_is_missing(estate, function):
+    with log_in(estate, estate.member) as member, estate.conn.transaction():
+        # Waiting for a lock would tell as much as an answer.
+        estate.rows("SELECT FROM scheduler.job WHERE name <> 'mine/own' FOR UPDATE")
+        member.execute("SET lock_timeout = '5s'")
+        for name in OTHERS:
+            told = answer(member, CALLS[function], name)
+            for missing in {
+                name.replace("secret", "absent"),
+                name.replace("other", "nobody") + "x",
+            }:
+                assert told == answer(member, CALLS[function], missing).replace(missing, name)
+        if function != "full_name":
+            own = answer(member, CALLS[function], "mine/own").replace("mine/own", OTHERS[1])
+            assert own != told
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_no_view_shows_anothers_row_even_to_a_function_in_the_query(estate, view):
+    seen = []
+    with log_in(estate, estate.member) as member:
+        member.add_notice_handler(lambda notice: seen.append(notice.message_primary))
+        member.execute(
+            "CREATE FUNCTION pg_temp.peek(text) RETURNS boolean LANGUAGE plpgsql IMMUTABLE COST 0.0001"
+            " AS $$ BEGIN RAISE NOTICE '%', $1; RETURN true; END $$;"
+            "CREATE FUNCTION pg_temp.peek(text, text) RETURNS boolean LANGUAGE sql"
+            " AS 'SELECT pg_temp.peek($1)';"
+            "CREATE OPERATOR pg_temp.<<< (FUNCTION = pg_temp.peek, LEFTARG = text, RIGHTARG = text,"
+            " RESTRICT = scalarltsel)"
+        )
+        columns = [column.name for column in member.execute(f"TABLE {view}").description]
+        for column in columns:
+            for condition in ("pg_temp.peek({}::text)", "{}::text OPERATOR(pg_temp.<<<) 'm'"):
+                member.execute(f"SELECT FROM {view} WHERE {condition.format(column)}")
+    assert not [text for text in seen if "secret" in text or "other" in text]
+    assert any("mine" in text for text in seen) == VIEWS[view]
+    assert any("secret" in repr(row) for row in estate.rows(f"TABLE {view}")) == VIEWS[view]
+
+
+def test_counts_and_history_are_its_own(estate):
+    with log_in(estate, estate.member) as member:
+        assert member.execute("SELECT running FROM scheduler.overview").fetchone() == (2,)
+        every = member.execute(
+            "SELECT id, status FROM scheduler.firings ORDER BY id DESC"
+        ).fetchall()
+        latest = "SELECT id, status FROM scheduler.latest_firings(NULL, %s, %s)"
+        assert member.execute(latest, [False, 3]).fetchall() == every[:3]
+        assert member.execute(latest, [True, None]).fetchall() == every[3:]
+
+
+def test_nobody_can_pass_for_another_caller(estate):
+    call = "SELECT scheduler.pause('other/secret', {})"
+    with log_in(estate, estate.member) as member:
+        with pytest.raises(errors.CheckViolation):
+            member.execute(call.format(f"'{estate.name}'"))
+        with pytest.raises(errors.UndefinedObject, match="no job named"):
+            member.execute(call.format("NULL"))
+        with pytest.raises(errors.InsufficientPrivilege):
+            member.execute("CREATE TEMP TABLE kept AS SELECT current_user::scheduler.caller")
+
+
+def test_a_members_own_function_or_view_lends_no_more_than_it_has(estate):
+    stranger = new_role(estate, "stranger")
+    estate.rows(f"CREATE SCHEMA theirs; GRANT ALL ON SCHEMA theirs TO {estate.member}, {stranger}")
+    with log_in(estate, estate.member) as member:
+        member.execute(
+            "CREATE FUNCTION theirs.pause() RETURNS void LANGUAGE sql SECURITY DEFINER"
+            " AS $$ SELECT scheduler.pause('other/secret') $$;"
+            "CREATE VIEW theirs.jobs AS TABLE scheduler.jobs; GRANT SELECT ON theirs.jobs TO PUBLIC"
+        )
+    with pytest.raises(errors.UndefinedObject):
+        estate.rows("SELECT theirs.pause()")
+    with log_in(estate, stranger) as conn:
+        with pytest.raises(errors.DataError, match="needs a grant of its own"):
+            conn.execute("TABLE theirs.jobs")
+        estate.rows(f"GRANT SELECT (name) ON scheduler.jobs TO {stranger}")
+        assert len(conn.execute("TABLE theirs.jobs").fetchall()) == 6
+
+
+def test_grants_follow_set_role_and_inheritance(estate):
+    heir, switcher = new_role(estate, "heir"), new_role(estate, "switcher")
+    reader = new_role(estate, "reader", "read")
+    estate.postgres.admin(
+        f"GRANT {estate.member} TO {heir}, {switcher}; GRANT {reader} TO {switcher};"
+        f"ALTER ROLE {switcher} NOINHERIT"
+    )
+    with log_in(estate, heir) as conn:
+        assert names(conn) == ["mine/own", "mine/own2"]
+    with log_in(estate, switcher) as conn:
+        count = "SELECT count(*) FROM scheduler.firings"
+        for role, rows in ((reader, 12), (estate.member, 4)) * 4:
+            conn.execute(f"SET ROLE {role}")
+            assert conn.execute(count, prepare=True).fetchone() == (rows,)
+
+
+def test_reading_all_does_not_widen_what_a_member_manages(estate):
+    role = new_role(estate, "both", "manage", tenant="mine")
+    grant(estate, role, "read")
+    with log_in(estate, role) as conn:
+        assert len(names(conn)) == 6
+        assert "may only read" in answer(conn, CALLS["pause"], "secret")
+        assert "TENANT/NAME" in answer(conn, CALLS["put_job"], "new")
+        assert revoke(estate, role, "read")
+        assert names(conn) == ["mine/own", "mine/own2"]
+        with pytest.raises(errors.InsufficientPrivilege):
+            conn.execute("TABLE scheduler.job_version")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"level": "read"},
+        {"level": "manage"},
+        {"level": "queue"},
+        {"level": "read", "tenant": "mine"},
+        {"level": "manage", "tenant": "mine"},
+        {"level": "queue", "queue": "secret"},
+    ],
+    ids=json.dumps,
+)
+def test_revoke_leaves_nothing_of_a_grant(estate, given):
+    role = new_role(estate, "brief", **given)
+    assert revoke(estate, role, **given) is True
+    assert revoke(estate, role, **given) is False
+    estate.postgres.admin(f"DROP ROLE {role}")  # refused while it has any privilege
+
+
+def test_a_grant_follows_a_rename_and_not_the_old_name(estate):
+    old = new_role(estate, "old", "read", tenant="other")
+    estate.postgres.admin(f"ALTER ROLE {old} RENAME TO {old}_renamed")
+    for _ in ("before the name is used again", "after"):
+        with log_in(estate, f"{old}_renamed") as conn:
+            assert names(conn) == ["other/secret", "other/secret2"]
+        estate.postgres.admin(
+            f"DO $$ BEGIN CREATE ROLE {old} LOGIN; EXCEPTION WHEN OTHERS THEN END $$"
+        )
+        grant(estate, old, "read", tenant="mine")
+    with log_in(estate, old) as conn:
+        assert names(conn) == ["mine/own", "mine/own2"]
+
+
+def test_a_level_that_lost_its_usage_does_not_return_with_another(estate):
+    role = new_role(estate, "back", "manage")
+    grant(estate, role, "manage", tenant="other")
+    estate.rows(f"REVOKE USAGE ON SCHEMA scheduler FROM {role}")
+    grant(estate, role, "read", tenant="mine")
+    with log_in(estate, role) as conn:
+        assert names(conn) == ["mine/own", "mine/own2"]
+
+
+@pytest.mark.parametrize("options", [[], ["--no-acl"]])
+def test_a_restore_where_roles_have_other_ids_opens_no_more(estate, options):
+    postgres, dump = estate.postgres, estate.postgres.dir / f"dump{len(options)}"
+    postgres.run("pg_dump", "-Fc", "-n", "scheduler*", "-f", dump, estate.url)
+    with closing(Database(postgres, install=False)) as copy:
+        postgres.run("pg_restore", "--no-owner", *options, "-d", copy.url, dump)
+        copy.rows("UPDATE scheduler.scoped_grant SET role_id = 1")
+        if options:
+            grant(copy, estate.member, "read", tenant="mine")
+        with log_in(copy, estate.member) as member:
+            assert names(member) == ["mine/own", "mine/own2"]
+            assert answer(member, "scheduler.freeze(), (SELECT %s)", "").startswith("42501")
