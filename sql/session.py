@@ -52,6 +52,8 @@ _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 class Rejected(psycopg.Error):
     """The server answered with an error, and the session lives on."""
 
+    context = b""  # the innermost line of it
+
     @property
     def may_follow_a_commit(self) -> bool:
         """A cancel that lands during COMMIT is raised after it if the statement is logged."""
@@ -276,6 +278,10 @@ class Session:
         is_error = result.error_field(_Field.SEVERITY_NONLOCALIZED) == b"ERROR"
         error = Rejected(text) if is_error else psycopg.OperationalError(text)
         error.sqlstate = sqlstate
+        if isinstance(error, Rejected):
+            error.context = (result.error_field(_Field.CONTEXT) or b"")[:RECORD_BYTES].split(b"\n")[
+                0
+            ]
         result.clear()  # it may be huge, and the error's traceback keeps it alive
         return error
 

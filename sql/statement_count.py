@@ -1,4 +1,4 @@
-"""Counting the statements in a text, to tell whether the server had finished all of them."""
+"""Finding the statements in a text, to tell whether the server had finished all of them."""
 
 import re
 
@@ -15,9 +15,10 @@ _TOKEN = re.compile(
 _COMMENT_MARK = re.compile(rb"/\*|\*/")
 
 
-def count_statements(text: bytes) -> int | None:
-    """Of a text that the server has parsed. None where only its grammar or settings could tell."""
-    count = position = depth = 0
+def first_words(text: bytes) -> list[bytes] | None:
+    """Of each statement that the server has parsed. None where only the server could tell."""
+    words = []
+    position = depth = 0
     in_statement = False
     while token := _TOKEN.match(text, position):
         kind, value, position = token.lastgroup, token[0], token.end()
@@ -25,8 +26,8 @@ def count_statements(text: bytes) -> int | None:
             position = _end_of_comment(text, position)
         elif value == b";" and not depth:
             in_statement = False
-        elif kind != "blank":
-            count += not in_statement
+        elif kind != "blank" and not in_statement:
+            words.append(value.upper())
             in_statement = True
         if kind == "dollars":
             position = text.index(value, position) + len(value)
@@ -34,7 +35,7 @@ def count_statements(text: bytes) -> int | None:
             depth += 1 if value == b"(" else -1
         elif _is_ambiguous(kind, value):
             return None
-    return count
+    return words
 
 
 def _is_ambiguous(kind: str | None, value: bytes) -> bool:

@@ -1,5 +1,6 @@
 """Sending a job's statements, and telling from the server's answers what became of them."""
 
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,11 +12,14 @@ from psycopg.pq.abc import PGresult
 from handlers import Failed, Firing, Unknown
 from jobs.text import RECORD_BYTES, exception_text, storable
 from sql.session import Rejected, Session
-from sql.statement_count import count_statements
+from sql.statement_count import first_words
 
 _LAST_NOTICES = 10
 _FIRST_WARNINGS = _LAST_WARNINGS = 5
 _ROOM_FOR_NOTICES = RECORD_BYTES - 200  # the rest is for the command tag and the count
+# In an error's context, whatever its language: a statement in quotes or guillemets, or its line.
+_NAMES_A_STATEMENT = re.compile(rb'[\d"]|\xc2\xab')
+_MAY_COMMIT = re.compile(rb"\b(COMMIT|CALL)\b")
 
 
 class _Notice(NamedTuple):
@@ -52,6 +56,20 @@ class _Notices:
             shown = f"the first {_FIRST_WARNINGS} and the last {_LAST_WARNINGS}"
             lines.insert(0, f"{self.warnings} warnings; these are {shown}")
         return lines
+
+
+def _was_done(text: bytes, completed: int, cancellation: Rejected) -> bool | None:
+    """Whether all of a text had been committed when it was cancelled. None if nothing tells."""
+    statements = first_words(text)
+    if statements is None:
+        return None if completed else False
+    if completed == len(statements):  # the server commits before it sends the last tag
+        return True
+    if statements[completed:] in ([b"CALL"], [b"DO"]):
+        # It commits by itself, so only a statement of its own that was cut short proves anything.
+        where = cancellation.context
+        return False if _NAMES_A_STATEMENT.search(where) and not _MAY_COMMIT.search(where) else None
+    return False
 
 
 class StatementRun:
@@ -101,14 +119,13 @@ class StatementRun:
                 completed += 1
         except Rejected as error:
             by = f"cancelled by {firing.cancelled}: " if firing.cancelled else ""
-            if not completed or session.in_transaction() or not error.may_follow_a_commit:
+            if session.in_transaction() or not error.may_follow_a_commit:
                 raise self._failed(f"{by}{error}") from None
-            # The server commits before it sends the last statement's tag.
-            statements = count_statements(text)
-            if statements is None:
-                raise Unknown(f"{by}{error}; it may have been committed by then") from None
-            if completed < statements:
-                raise self._failed(f"{by}{error}") from None
+            match _was_done(text, completed, error):
+                case None:
+                    raise Unknown(f"{by}{error}; it may have been committed by then") from None
+                case False:
+                    raise self._failed(f"{by}{error}") from None
 
     def _failed(self, problem: str) -> Failed:
         """Whoever fires the job again must know that a part of it is done."""

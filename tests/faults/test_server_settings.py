@@ -27,6 +27,14 @@ def test_a_server_that_refuses_to_check_for_lost_clients(postgres, start):
         assert db.once("send_mq_message", letter).status == "succeeded"
 
 
+def test_a_database_that_reads_backslashes_as_escapes(postgres, start):
+    with closing(Database(postgres, install=False)) as db:
+        postgres.admin(f"ALTER DATABASE {db.name} SET standard_conforming_strings = off")
+        start(db)
+        db.rows("SELECT scheduler.schedule('job', '0 3 * * *', 'SELECT 1')")
+        assert db.outcome(db.fire("job")).status == "succeeded"
+
+
 def test_without_track_activities_a_hung_daemons_statement_is_left_to_run(db, start):
     db.postgres.admin(f"ALTER ROLE {db.name} SET track_activities = off")
     hung = start(db, silence=SHORT)

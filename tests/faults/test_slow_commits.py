@@ -56,10 +56,13 @@ def until_it_lands(db, name, purpose, effects):
         (f"BEGIN; {INSERT}; COMMIT", "succeeded"),
         (["SELECT 1", INSERT], "succeeded"),
         (f"SELECT 1 AS atomic; {INSERT}", "unknown"),
+        (f"DO $$ BEGIN {INSERT}; COMMIT; END $$", "unknown"),
+        ("CALL make_effect()", "unknown"),
     ],
 )
 def test_a_statement_that_committed_has_not_failed(db, start, statement, status):
     db.rows("CREATE TABLE effect ()")
+    db.rows(f"CREATE PROCEDURE make_effect() LANGUAGE plpgsql AS 'BEGIN {INSERT}; COMMIT; END'")
     db.put_sql("job", statement)
     start(db)
     assert until_it_lands(db, "job", "job", "SELECT count(*) FROM effect").status == status

@@ -62,7 +62,8 @@ def estate(postgres):
                 for table, more in (("finished", "warnings"), ("running", "backend_pid")):
                     db.rows(
                         f"INSERT INTO scheduler.{table} (id, scheduled_for, started_at, ended_at,"
-                        f" job_version, manual, job_name, tenant_id, action, daemon, status, {more})"
+                        f" job_version, manual, job_name, tenant_id, action, daemon, status,"
+                        f" {more})"
                         " SELECT nextval('scheduler.firing_id'), now(), now(), now(), 1, false,"
                         " name, tenant_id, action, 'd', %s, %s FROM scheduler.job WHERE name = %s",
                         *(status if table == "finished" else "running", warnings, job),
@@ -126,8 +127,8 @@ def test_no_view_shows_anothers_row_even_to_a_function_in_the_query(estate, view
     with log_in(estate, estate.member) as member:
         member.add_notice_handler(lambda notice: seen.append(notice.message_primary))
         member.execute(
-            "CREATE FUNCTION pg_temp.peek(text) RETURNS boolean LANGUAGE plpgsql IMMUTABLE COST 0.0001"
-            " AS $$ BEGIN RAISE NOTICE '%', $1; RETURN true; END $$;"
+            "CREATE FUNCTION pg_temp.peek(text) RETURNS boolean LANGUAGE plpgsql IMMUTABLE"
+            " COST 0.0001 AS $$ BEGIN RAISE NOTICE '%', $1; RETURN true; END $$;"
             "CREATE FUNCTION pg_temp.peek(text, text) RETURNS boolean LANGUAGE sql"
             " AS 'SELECT pg_temp.peek($1)';"
             "CREATE OPERATOR pg_temp.<<< (FUNCTION = pg_temp.peek, LEFTARG = text, RIGHTARG = text,"

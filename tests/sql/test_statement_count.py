@@ -5,7 +5,7 @@ import random
 import pytest
 from psycopg.rows import tuple_row
 
-from sql.statement_count import count_statements
+from sql.statement_count import first_words
 
 STATEMENTS = [
     "SELECT 1",
@@ -34,7 +34,8 @@ def test_it_agrees_with_the_server(db):
         cursor, results = db.conn.cursor(row_factory=tuple_row).execute(text), 1
         while cursor.nextset():
             results += 1
-        assert count_statements(text.encode()) == results == len(chosen), text
+        assert results == len(chosen), text
+        assert first_words(text.encode()) == [each.split()[0].encode() for each in chosen], text
 
 
 @pytest.mark.parametrize(
@@ -45,4 +46,4 @@ def test_it_agrees_with_the_server(db):
     ],
 )
 def test_it_does_not_guess(text):
-    assert count_statements(text.encode()) is None
+    assert first_words(text.encode()) is None
