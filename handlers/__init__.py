@@ -63,6 +63,11 @@ class Firing:
         return read_stored(text) if (text := self.allowed_text) else None
 
     @property
+    def report(self) -> Payload | None:
+        """What a `@trouble` job has to tell. None for any other job."""
+        return None
+
+    @property
     def cancelled(self) -> str:
         return self._claimed.cancelled
 
