@@ -86,7 +86,8 @@ def _read_field(key: str, value: Any) -> Any:
         remedy = suggestion(key, _FIELDS) or f"the fields are {', '.join(_FIELDS)}"
         raise BadInput("unknown field", remedy, field=key[:QUOTED_NAME])
     if type(value) is not int or not _LEAST[key] <= value <= _LARGEST_LIMIT:
-        raise BadInput(f"must be a whole number, {_LEAST[key]} or more", field=key)
+        remedy = "write it without quotes or a point" if isinstance(value, str | float) else ""
+        raise BadInput(f"must be a whole number, {_LEAST[key]} or more", remedy, field=key)
     return value
 
 

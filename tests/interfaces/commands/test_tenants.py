@@ -170,6 +170,7 @@ def test_a_file_is_all_or_nothing(db, options):
         (FILE + "[tenants.taken]\nallow = {}", "taken/"),
         (FILE.replace("max_jobs = 2", "max_job = 2"), "did you mean 'max_jobs'"),
         (FILE.replace("= 2", "= true"), "tenant 'billing': max_jobs: must be a whole number"),
+        (FILE.replace("= 2", '= "2"'), "without quotes"),
         (FILE + "[tenants.other]", "allow: is required"),
         (FILE + "[tenants.other]\nallow.execute_sql = 'app'", "must be a table"),
         ("tenants = []\n[jobs]", "no table of tenants"),
