@@ -19,14 +19,20 @@ def register(commands: Commands) -> None:
         action="store_true",
         help="print the SQL that the database needs; with none found, that of a new install",
     )
+    parser.add_argument(
+        "--pg-cron",
+        action="store_true",
+        help="also add the schema cron, for applications that were written for pg_cron",
+    )
 
 
 def init(args: Args) -> None:
     if args.print:
-        output.verbatim(schema.script(_version_found(args)))
+        output.verbatim(_script(args))
         return
     with reach(database_url(args)) as conn:
-        before = schema.migrate(conn, output.say)
+        had_cron = schema.has_cron(conn)
+        before = schema.migrate(conn, output.say, with_cron=args.pg_cron)
         if before == schema.VERSION:
             done = "is up to date"
         elif before:
@@ -34,14 +40,17 @@ def init(args: Args) -> None:
         else:
             done = "is new"
         output.say(f"The schema in database {conn.info.dbname} {done}: version {schema.VERSION}.")
+        if args.pg_cron:
+            output.say(f"The schema cron {'is up to date' if had_cron else 'was added'}.")
 
 
-def _version_found(args: Args) -> int:
-    """With no database, 0. That is safe: a script refuses any version but its own."""
+def _script(args: Args) -> str:
+    """With no database, for version 0. That is safe: a script refuses any version but its own."""
     try:
         conn = reach(database_url(args))
     except Explained as error:
         output.say(*str(error).splitlines(), "Printing the SQL of a new install.")
-        return 0
+        return schema.script(adding_cron=args.pg_cron)
     with conn:
-        return schema.installed(conn)
+        adding_cron = args.pg_cron and not schema.has_cron(conn)
+        return schema.script(schema.installed(conn), adding_cron=adding_cron)

@@ -63,7 +63,8 @@ $$;
 
 CREATE OR REPLACE FUNCTION scheduler.privileges_of(levels text[]) RETURNS SETOF text
 LANGUAGE sql STABLE AS $$
-    SELECT DISTINCT scheduler.privileges_on(opens) FROM scheduler.access_level WHERE level = ANY (levels)
+    SELECT scheduler.privileges_on(opens) FROM scheduler.access_level WHERE level = ANY (levels)
+    UNION SELECT scheduler.cron_privileges_of(levels)
 $$;
 
 -- Once there is a member, no function of a reader's may be shown a row before the view has judged

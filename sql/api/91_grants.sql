@@ -70,9 +70,10 @@ DECLARE
 BEGIN
     FOR routine IN
         SELECT p.oid FROM pg_proc p
-        WHERE p.pronamespace IN ('scheduler'::regnamespace, 'scheduler_mq'::regnamespace)
+        WHERE p.pronamespace IN ('scheduler'::regnamespace, 'scheduler_mq'::regnamespace, to_regnamespace('cron'))
           AND p.proacl IS NULL
-          AND p.oid IN (SELECT to_regprocedure(signature) FROM scheduler.api_object WHERE kind = 'ROUTINE')
+          AND p.oid IN (SELECT to_regprocedure(signature) FROM scheduler.api_object
+                        WHERE kind = 'ROUTINE' AND (signature NOT LIKE 'cron.%' OR scheduler.has_cron_schema()))
     LOOP
         EXECUTE format('REVOKE ALL ON ROUTINE %s FROM PUBLIC', routine);
     END LOOP;

@@ -7,6 +7,10 @@ SELECT EXISTS (SELECT FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n 
 -- name: schema_version
 SELECT schema_version FROM scheduler.overview;
 
+-- name: has_cron_schema
+SELECT EXISTS (SELECT FROM pg_catalog.pg_trigger t JOIN pg_catalog.pg_proc p ON p.oid = t.tgfoid
+               WHERE t.tgname = 'keep_jobids' AND p.pronamespace = pg_catalog.to_regnamespace('cron'));
+
 -- name: begin_migration
 -- Read committed, so that whoever waited for the lock sees what its holder installed.
 BEGIN ISOLATION LEVEL READ COMMITTED;

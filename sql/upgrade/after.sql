@@ -2,4 +2,5 @@
 UPDATE scheduler.migration SET applied_at = clock_timestamp() WHERE applied_at = now();
 
 DROP VIEW scheduler.upgrade_object;
-DROP TABLE scheduler.upgrade_old_object, scheduler.upgrade_old_grant, scheduler.upgrade_old_level;
+DROP TABLE scheduler.upgrade_old_object, scheduler.upgrade_old_grant, scheduler.upgrade_old_level,
+           scheduler.upgrade_schema;

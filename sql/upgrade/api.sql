@@ -8,7 +8,10 @@ DECLARE
     api CONSTANT text := $api$
 
 {api}
-    $api$;
+    $api$ || CASE WHEN 'cron' NOT IN (SELECT name FROM scheduler.upgrade_schema) THEN '' ELSE $api$
+
+{cron}
+    $api$ END;
     old_suffix CONSTANT text := ' (old)';
     ours scheduler.upgrade_object[];
     untouched scheduler.upgrade_object[];

@@ -1,9 +1,16 @@
 -- What is there before anything changes. The upgrade drops its upgrade_* relations when it ends;
 -- they are not temporary ones, since the owner may lack the right to make those.
 
+-- The schema cron is ours if it is being added, or has the trigger that has_cron_schema() looks for.
+CREATE UNLOGGED TABLE scheduler.upgrade_schema AS
+SELECT unnest(ARRAY['scheduler', 'scheduler_mq']) AS name
+UNION ALL
+SELECT 'cron' WHERE {adding_cron} OR EXISTS (
+    SELECT FROM pg_trigger WHERE tgrelid = to_regclass('scheduler.job_version') AND tgname = 'keep_jobids');
+
 CREATE VIEW scheduler.upgrade_object AS
 WITH our_schema AS (
-    SELECT oid, nspname FROM pg_namespace WHERE nspname IN ('scheduler', 'scheduler_mq')
+    SELECT oid, nspname FROM pg_namespace WHERE nspname IN (SELECT name FROM scheduler.upgrade_schema)
 )
 SELECT 'ROUTINE' AS kind, p.oid, p.proname::text AS short_name,
        format('%s.%s', s.nspname, p.proname) AS name,

@@ -11,8 +11,10 @@ DECLARE
         (SELECT relowner FROM pg_class WHERE oid = to_regclass('scheduler.migration'));
     our_relations CONSTANT oid[] := ARRAY(
         SELECT oid FROM pg_class
-        WHERE relnamespace IN (to_regnamespace('scheduler'), to_regnamespace('scheduler_mq'))
-          AND relkind IN ('r', 'v') AND relowner = owner_id);
+        WHERE relowner = owner_id
+          AND (relnamespace IN (to_regnamespace('scheduler'), to_regnamespace('scheduler_mq'))
+               AND relkind IN ('r', 'v')
+               OR relnamespace = to_regnamespace('cron') AND relkind = 'v'));
     holders CURSOR FOR
         SELECT ARRAY(
             SELECT virtualtransaction FROM pg_locks
@@ -50,7 +52,8 @@ BEGIN
                 SELECT oid FROM pg_class
                 WHERE oid = ANY (our_relations)
                   AND oid::regclass::text NOT IN ('scheduler_mq.queue', 'scheduler_mq.message')
-                ORDER BY relkind = 'v' DESC, relname = 'daemon' DESC, oid
+                ORDER BY relkind = 'v' DESC, relnamespace = to_regnamespace('cron') DESC,
+                         relname = 'daemon' DESC, oid
             LOOP
                 PERFORM set_config('lock_timeout', format('%s s', greatest(
                     extract(epoch FROM deadline - clock_timestamp()), 0.001)), true);

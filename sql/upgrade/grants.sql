@@ -14,6 +14,10 @@ BEGIN
     IF {version} = 0 THEN
         EXECUTE format('REVOKE ALL ON SCHEMA scheduler, scheduler_mq FROM %s', by_default);
     END IF;
+    IF 'cron.job' IN (SELECT name FROM scheduler.upgrade_object
+                      EXCEPT SELECT name FROM scheduler.upgrade_old_object) THEN
+        EXECUTE format('REVOKE ALL ON SCHEMA cron FROM %s', by_default);
+    END IF;
 
     -- A new object is closed. So is a routine of ours that lost its privileges in a restore.
     FOR command IN
