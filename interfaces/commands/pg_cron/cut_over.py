@@ -42,7 +42,7 @@ def cut_over(plan: Plan, source: Source, ours: Server, elsewhere: str) -> CutOve
         steps += [
             Step(drop, "sql", ["DROP EXTENSION pg_cron;"]),
             Step(
-                f"Add the schema cron to database {ours.database}",
+                f"Add the schema cron, as a role with CREATE on database {ours.database}",
                 "shell",
                 ["scheduler init --pg-cron"],
             ),
