@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.bench import bursts, punctuality, scale
+from tests.bench import bursts, punctuality, scale, tenants
 from tests.bench.testbed import Testbed, hardware
 
 PARTS = {
@@ -13,6 +13,8 @@ PARTS = {
     "lateness": punctuality.lateness,
     "notice": punctuality.notice,
     "scale": scale.large_tables,
+    "tenants": tenants.bursts,
+    "members": tenants.commands,
     "queue": scale.full_queue,
     "sustained": punctuality.sustained,
 }

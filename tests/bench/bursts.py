@@ -6,8 +6,8 @@ import sys
 import tempfile
 import zoneinfo
 from datetime import datetime
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 from tests.bench import noop, peers
 from tests.bench.testbed import WORK, seconds, show
@@ -42,7 +42,6 @@ def against_peers(testbed):
 
 
 def against_release(testbed):
-    """The last release and this tree take turns, so that both meet the same noise."""
     with tempfile.TemporaryDirectory() as folder:
         release = Release(*RELEASES[-1], Path(folder))
         release.unpack()
@@ -53,13 +52,10 @@ def against_release(testbed):
             testbed.daemon(new),
         ):
             for work, kind in WORK.items():
-                rates = {old: [], new: []}
-                for turn in range(testbed.repeats):
-                    for db in (old, new) if turn % 2 else (new, old):
-                        db.rows("VACUUM scheduler.job, scheduler.running")
-                        rates[db].append(testbed.burst(db, [kind]))
-                rate = median(rates[new])
-                share = rate / median(rates[old])
+                before, rate = testbed.in_turn(
+                    *(partial(testbed.vacuumed_burst, db, [kind]) for db in (old, new))
+                )
+                share = rate / before
                 figure = f"{rate:,.0f}/s: {share:.0%} of the last release"
                 show(f"{testbed.jobs:,} {work}", figure, "95%", share >= 0.95)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.bench.testbed import (
     INSERT,
+    PLAIN,
     WORK,
     cpu_seconds,
     peak_megabytes,
@@ -17,23 +18,27 @@ from tests.support.command import scheduler
 from tests.support.database import NEVER
 
 
-def _grow(db, jobs, firings):
+def grow(db, jobs, firings, name=PLAIN):
     """To `jobs` jobs, by `firings` more firings, one in 199 failed. Straight in, to be quick."""
     db.rows(
-        """WITH new AS (
-               INSERT INTO scheduler.job (name, schedule, action, payload, pending, next_at)
-               SELECT 'job-' || n, %s, 'execute_sql', %s, false, '2099-01-01Z'
+        f"""WITH new AS (
+               INSERT INTO scheduler.job
+                   (name, tenant_id, schedule, action, payload, pending, next_at)
+               SELECT {name}, scheduler.tenant_named_in({name}), %s, 'execute_sql', %s, false,
+                      '2099-01-01Z'
                FROM generate_series((SELECT count(*) FROM scheduler.job), %s - 1) n RETURNING job)
            SELECT count(scheduler.keep_version(job, false)) FROM new""",
         *(NEVER, json.dumps({"statement": INSERT}), jobs),
     )
     db.rows(
-        """INSERT INTO scheduler.finished
-           SELECT nextval('scheduler.firing_id'), now(), NULL, now(), now(), 1, false,
-                  'job-' || n %% %s, 'execute_sql', '0123456789ab',
-                  CASE WHEN n %% 199 = 0 THEN 'failed' ELSE 'succeeded' END,
-                  CASE WHEN n %% 199 = 0 THEN '22012: division by zero' END, 'INSERT 0 1'
-           FROM generate_series(1, %s) n""",
+        f"""INSERT INTO scheduler.finished (id, scheduled_for, started_at, ended_at, job_version,
+                manual, job_name, tenant_id, action, daemon, status, error, detail)
+           SELECT nextval('scheduler.firing_id'), now(), now(), now(), 1, false, {name},
+                  (SELECT id FROM scheduler.tenant WHERE name = split_part({name}, '/', 1)),
+                  'execute_sql', '0123456789ab',
+                  CASE WHEN i %% 199 = 0 THEN 'failed' ELSE 'succeeded' END,
+                  CASE WHEN i %% 199 = 0 THEN '22012: division by zero' END, 'INSERT 0 1'
+           FROM (SELECT i, i %% %s AS n FROM generate_series(1, %s) i) AS numbers""",
         *(jobs, firings),
     )
     # What autovacuum and the checkpointer would have done over the weeks that this stands for.
@@ -43,10 +48,10 @@ def _grow(db, jobs, firings):
 
 def large_tables(testbed):
     with testbed.database() as db:
-        _grow(db, testbed.jobs * 10, testbed.jobs * 500)
+        grow(db, testbed.jobs * 10, testbed.jobs * 500)
         _idle(testbed, db)
         _commands(testbed, db)
-        _grow(db, testbed.jobs * 100, testbed.jobs * 500)
+        grow(db, testbed.jobs * 100, testbed.jobs * 500)
         stored = f"with {testbed.jobs * 100:,} jobs and {testbed.jobs * 1000:,} firings stored"
         for work in WORK:
             with testbed.daemon(db) as daemon:

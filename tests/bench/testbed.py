@@ -16,6 +16,7 @@ from tests.support.servers import Daemon, Nats, Postgres, wait_for
 
 INSERT = "INSERT INTO effect DEFAULT VALUES"
 EFFECTS = "CREATE TABLE effect (at timestamptz NOT NULL DEFAULT clock_timestamp())"
+PLAIN = "'job-' || n"  # the name of job n, in SQL
 BODY = {"report": 42, "kind": "daily"}
 LETTER = {"message_type": "bench", "body": BODY}
 WORK = {
@@ -96,7 +97,9 @@ class Testbed(ExitStack):
         streamed = self.client.jetstream("STREAM.INFO.bench")["state"]["messages"]
         return rows + queued + messages + streamed, max(at or 0, heard_at)
 
-    def burst(self, db, kinds, jobs=None, schedules=None, status="succeeded", effects=True):
+    def burst(
+        self, db, kinds, jobs=None, schedules=None, status="succeeded", effects=True, name=PLAIN
+    ):
         """Firings per second of `jobs` jobs due at one instant, their `kinds` taken in turn.
 
         `schedules(instant, jobs)` gives a (schedule, zone) for each, if they are to differ.
@@ -107,7 +110,8 @@ class Testbed(ExitStack):
         lead = 1.5 + jobs / (1200 if schedules else 4000) + size / 30e6
         while True:
             due = int(time.time() + lead) + 1
-            put(db, kinds, schedules(due, jobs) if schedules else [(daily_at(due), "UTC")], jobs)
+            timings = schedules(due, jobs) if schedules else [(daily_at(due), "UTC")]
+            put(db, kinds, timings, jobs, name)
             planned(db)
             if time.time() < due - 0.5:
                 break
@@ -135,6 +139,18 @@ class Testbed(ExitStack):
     def rate(self, db, kinds, **options):
         return median(self.burst(db, kinds, **options) for _ in range(self.repeats))
 
+    def in_turn(self, first, second):
+        """The median results of two timings that take turns, so that both meet the same noise."""
+        results = {first: [], second: []}
+        for turn in range(self.repeats):
+            for timing in (first, second) if turn % 2 else (second, first):
+                results[timing].append(timing())
+        return median(results[first]), median(results[second])
+
+    def vacuumed_burst(self, db, kinds, **options):
+        db.rows("VACUUM scheduler.job, scheduler.running")
+        return self.burst(db, kinds, **options)
+
     def fresh_rate(self, kinds, daemons=1, url=None, env=None, **options):
         """The median rate in a new database, and the daemon's peak memory."""
         with self.database() as db, ExitStack() as stack:
@@ -148,9 +164,9 @@ class Testbed(ExitStack):
         return self.rates[work]
 
 
-def put(db, kinds, schedules, jobs):
+def put(db, kinds, schedules, jobs, name=PLAIN):
     db.rows(
-        """SELECT count(scheduler.put_job('job-' || n, s.v->>0, k.v->>0, k.v->1, s.v->>1))
+        f"""SELECT count(scheduler.put_job({name}, s.v->>0, k.v->>0, k.v->1, s.v->>1))
            FROM generate_series(0, %s - 1) n
            JOIN jsonb_array_elements(%s::jsonb) WITH ORDINALITY k(v, i) ON k.i - 1 = n %% %s
            JOIN jsonb_array_elements(%s::jsonb) WITH ORDINALITY s(v, i) ON s.i - 1 = n %% %s""",
