@@ -178,13 +178,20 @@ def _forget_zones() -> None:
 
 def plan(group: DueGroup, now: float) -> Plan:
     """What becomes of a group of locked jobs. Raises OSError if their zone cannot be read now."""
+    planned = _plan(group, now)
+    if group.limited and "invalid" not in planned:
+        planned["limited"] = True
+    return planned
+
+
+def _plan(group: DueGroup, now: float) -> Plan:
     if group.request:
         return Plan(jobs=group.jobs, request=group.request)
     try:
         schedule = parse_schedule(group.schedule, group.timezone)
         if group.pending:
             return _first_plan(group, schedule)
-        occurrence, following = schedule.latest(group.at, now)
+        occurrence, following = schedule.latest(group.at, now - group.delay)
     except OSError:
         raise
     except Exception as error:  # whatever a row holds, the other jobs go on

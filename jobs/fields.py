@@ -89,9 +89,7 @@ class Field(NamedTuple):
         if self.kind is TABLE:
             for key, member in value.items():
                 yield f"  {key}", body_text(member)
-        elif value in self.words:
-            yield self.name, self.words[value]
-        elif (text := self.kind.write(value)) not in (None, ""):
+        elif (text := self.words.get(value, self.kind.write(value))) not in (None, ""):
             yield self.name, body_text(text)
 
 
@@ -139,6 +137,27 @@ _FIELDS = (
         option=Option("--description", "what it is for", "TEXT"),
         not_exported=(None,),
         place=Place.ABOVE_STATE,
+    ),
+    Field(
+        "concurrency_group",
+        TEXT,
+        option=Option("--group", "take turns with the group's other jobs; '' for none", "GROUP"),
+        not_exported=(None,),
+    ),
+    Field(
+        "spread",
+        DURATION,
+        option=Option("--spread", "start at a fixed offset of up to this, or none", "DURATION"),
+        not_exported=(None,),
+        words={None: ""},
+    ),
+    Field(
+        "remove_when_done",
+        FLAG,
+        default=False,
+        option=Option("--remove-when-done", "remove a one-time job after the retention (no)"),
+        not_exported=(False,),
+        words={True: "yes", False: ""},
     ),
 )
 FIELDS = {field.name: field for field in _FIELDS}

@@ -1,8 +1,10 @@
 """What is due, what there is room for, and so when the loop should claim and how much."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from math import inf
+from time import monotonic
 
 from handlers.framework.firing import ClaimedFiring
 from handlers.framework.outbox import RETRY_LOCKED
@@ -10,7 +12,10 @@ from handlers.framework.runner import Runner, Unhandled
 from handlers.framework.status import Phase
 from sql.clock import Clock
 from sql.store.cycle import USUAL_LINE, Line, Room, Wakeups
-from sql.store.daemon import SLOW_LINE, Store
+from sql.store.daemon import BATCH, SLOW_LINE, Store
+
+# Full lines are searched for firings past their grace each second, or less often if that is slow.
+_BETWEEN_SEARCHES, _REST_PER_SEARCH = 1.0, 50
 
 
 class Agenda:
@@ -19,8 +24,8 @@ class Agenda:
     def __init__(self, runners: Mapping[str, Runner], clock: Clock) -> None:
         self._runners, self._clock = runners, clock
         self._unhandled = Unhandled(runners)
-        self._wakeups = Wakeups(due=[], full=[], next_at={}, pending=False, clock=0)
-        self._claim_from = 0.0
+        self._wakeups = Wakeups(due=[], full=[], coming={}, pending=False, clock=0)
+        self._claim_from = self._search_at = 0.0
 
     def runner(self, action: str) -> Runner:
         return self._runners.get(action, self._unhandled)
@@ -40,7 +45,7 @@ class Agenda:
         return bool(self._wakeups.due)
 
     def next_occurrence(self) -> float:
-        return self._clock.local(min(self._wakeups.next_at.values(), default=inf))
+        return self._clock.local(min(self._wakeups.coming.values(), default=inf))
 
     def claim_at(self, phase: Phase) -> float:
         if not phase.claims:
@@ -48,24 +53,42 @@ class Agenda:
         worth_claiming = self._wakeups.pending or any(
             self.runner(due.action).worth_claiming(due.line) for due in self._due(phase)
         )
-        return min(self.next_occurrence(), self._claim_from if worth_claiming else inf)
+        return min(
+            self.next_occurrence(),
+            self._claim_from if worth_claiming else inf,
+            self._search_at if self._wakeups.full else inf,
+        )
 
     def rooms(self, phase: Phase) -> list[Room]:
         if not phase.claims:
             return []
-        lines = {action: {USUAL_LINE} for action in (*self._runners, *self._wakeups.next_at)}
-        for due in self._due(phase):
-            lines.setdefault(due.action, {USUAL_LINE}).add(due.line)
-        rooms = [room for action, names in lines.items() for room in self._rooms(action, names)]
-        # A full line takes no share of the room, yet gets the places that this cycle frees.
+        now = monotonic()
+        come = [line for line, at in self._wakeups.coming.items() if self._clock.local(at) <= now]
+        lines: dict[str, set[str]] = defaultdict(set, {action: set() for action in self._runners})
+        searching = bool(self._wakeups.full) and now >= self._search_at
+        if not searching:  # or a newcomer could take a place before those in its line
+            for due in {*self._due(phase), *come}.difference(self._wakeups.full):
+                lines[due.action].add(due.line)
+        rooms = []
+        for action, names in lines.items():
+            # The usual line may have something new, but takes no room from those known to be due.
+            runner = self.runner(action)
+            rooms += self._rooms(action, runner.rooms({*names, USUAL_LINE}) | runner.rooms(names))
         for full in self._wakeups.full:
-            rooms += self._rooms(full.action, {full.line})
+            if searching:
+                rooms += self._rooms(full.action, {full.line: BATCH}, past_grace=True)
+            else:  # likewise it takes no room, yet gets the places that this cycle frees
+                rooms += self._rooms(full.action, self.runner(full.action).rooms([full.line]))
         return rooms
 
     def update(self, wakeups: Wakeups, asked: list[Room], asked_at: float, got_any: bool) -> None:
         """What was asked for and not got is locked by someone else: do not spin on it."""
         self._wakeups = wakeups
-        left = wakeups.pending or any(Line(room.action, room.line) in wakeups.due for room in asked)
+        if any(room.past_grace for room in asked):
+            took = monotonic() - asked_at
+            self._search_at = asked_at + max(_BETWEEN_SEARCHES, took * _REST_PER_SEARCH)
+        claimable = {Line(room.action, room.line) for room in asked if not room.past_grace}
+        left = wakeups.pending or not claimable.isdisjoint(wakeups.due)
         self._claim_from = asked_at + RETRY_LOCKED if left and not got_any else 0.0
 
     def chore_at(self) -> float:
@@ -76,14 +99,16 @@ class Agenda:
         for action, runner in self._runners.items():
             runner.do_chores(self._next_at(action), partial(store.upcoming_payloads, action))
 
-    def _rooms(self, action: str, lines: set[str]) -> list[Room]:
-        runner = self.runner(action)
-        timeout = None if runner.handler.timeout == inf else runner.handler.timeout
-        sizes = runner.rooms(lines)
-        return [Room(action, line, size, timeout) for line, size in sizes.items() if size]
+    def _rooms(self, action: str, sizes: dict[str, int], *, past_grace: bool = False) -> list[Room]:
+        limit = self.runner(action).handler.timeout
+        timeout = None if limit == inf else limit
+        return [
+            Room(action, line, size, timeout, past_grace) for line, size in sizes.items() if size
+        ]
 
     def _due(self, phase: Phase) -> list[Line]:
         return [due for due in self._wakeups.due if phase is Phase.RUNNING or due.line != SLOW_LINE]
 
     def _next_at(self, action: str) -> float:
-        return self._clock.local(self._wakeups.next_at.get(action, inf))
+        instants = (at for line, at in self._wakeups.coming.items() if line.action == action)
+        return self._clock.local(min(instants, default=inf))

@@ -78,7 +78,7 @@ def _outcome(firing: ClaimedFiring, clock_offset: float) -> Outcome:
         firing.status,
         firing.error,
         firing.detail,
-        firing.claim.occurrence,
+        firing.claim.due_at,
         started_us,
         ended_us,
         firing.warnings,

@@ -27,12 +27,12 @@ class Runner:
         claim = Claim(
             action=group.action,
             scheduled_for=datetime.fromtimestamp(group.occurrence, UTC),
-            occurrence=group.occurrence,
+            due_at=group.due_at,
             manual=group.manual,
             allowed=group.allowed,
             timeout=group.timeout or self.handler.timeout,
             confirms_within=self.handler.confirms_within,
-            start_by=clock.local(group.occurrence + (group.grace or inf)),
+            start_by=clock.local(group.due_at + (group.grace or inf)),
             lease=clock.lease,
             tell_loop=tell_loop,
         )

@@ -48,18 +48,21 @@ BEGIN
     EXECUTE format($create$
         CREATE OR REPLACE FUNCTION scheduler.update_job(j scheduler.job, rescheduled boolean)
         RETURNS void LANGUAGE plpgsql AS $$
+        DECLARE
+            -- It may no longer need what it was waiting for.
+            home CONSTANT text := scheduler.home_line(j.concurrency_group IS NOT NULL);
         BEGIN
             UPDATE scheduler.job
             SET (version, %s) = (j.version, %s),
                 planned_from = CASE WHEN rescheduled THEN clock_timestamp() ELSE planned_from END,
                 pending = CASE WHEN rescheduled THEN j.active ELSE pending END,
-                next_at = CASE WHEN NOT rescheduled THEN next_at END,
+                next_at = CASE WHEN NOT rescheduled THEN next_at - scheduler.start_offset(name, spread)
+                                                         + scheduler.start_offset(name, j.spread) END,
                 invalid = CASE WHEN NOT rescheduled THEN invalid END,
-                line = ''
+                line = home
             WHERE name = j.name;
-            -- It may no longer need what it was waiting for.
-            UPDATE scheduler.request SET line = '' WHERE id = ANY (ARRAY(
-                SELECT id FROM scheduler.request WHERE job_name = j.name AND line <> ''
+            UPDATE scheduler.request SET line = home WHERE id = ANY (ARRAY(
+                SELECT id FROM scheduler.request WHERE job_name = j.name AND line <> home
                 FOR UPDATE SKIP LOCKED));
         END $$
     $create$, fields, fields_of_j);

@@ -119,9 +119,9 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Why a member may not define a job. It says the same whatever exists.
+-- Why a member may not define a job or a group. It says the same whatever exists.
 CREATE OR REPLACE FUNCTION scheduler.outside_grants(caller text) RETURNS text LANGUAGE sql STABLE
-RETURN format('role %s may define only jobs named TENANT/NAME, in a tenant that it manages', caller);
+RETURN format('role %s may use only names like TENANT/NAME, in a tenant that it manages', caller);
 
 -- As tenant_named_in(), for a job that is about to be stored. Until the transaction ends, that
 -- tenant is not removed, or none of that name is made.

@@ -47,14 +47,27 @@ BEGIN
     IF j.grace NOT BETWEEN shortest AND longest THEN
         RETURN QUERY VALUES ('grace', out_of_range, '');
     END IF;
+    IF j.concurrency_group IS NOT NULL AND NOT scheduler.is_group_name(j.concurrency_group) THEN
+        RETURN QUERY VALUES ('concurrency_group', not_a_name || ' or a slash', '');
+    END IF;
+    IF j.spread NOT BETWEEN '1 second' AND longest THEN
+        RETURN QUERY VALUES ('spread', 'must be between 1 s and 100 years', '');
+    END IF;
+    IF j.remove_when_done AND j.schedule !~* '^[[:space:]]*@at[[:space:]]' THEN
+        RETURN QUERY VALUES ('remove_when_done', 'only a job with an @at schedule is ever done', '');
+    END IF;
 END $$;
 
--- With its schedule and zone as they are stored. An unknown zone stays, for broken_rules() to name.
+-- With its schedule, zone and group as they are stored. An unknown zone stays, for broken_rules() to name.
 CREATE OR REPLACE FUNCTION scheduler.respelled(j scheduler.job) RETURNS scheduler.job
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     j.schedule := scheduler.schedule_spelling(j.schedule);
     j.timezone := coalesce(scheduler.zone_spelling(j.timezone), j.timezone);
+    j.concurrency_group := nullif(j.concurrency_group, '');
+    IF j.tenant_id IS NOT NULL AND starts_with(j.concurrency_group, split_part(j.name, '/', 1) || '/') THEN
+        j.concurrency_group := substr(j.concurrency_group, strpos(j.concurrency_group, '/') + 1);
+    END IF;
     RETURN j;
 END $$;
 
@@ -103,9 +116,9 @@ DECLARE
     old scheduler.job;
 BEGIN
     FOR wanted IN SELECT * FROM json_populate_recordset(NULL::scheduler.job, definitions) LOOP
-        wanted := scheduler.respelled(wanted);
         wanted.name := scheduler.meant_name(wanted.name, caller);
         wanted.tenant_id := scheduler.tenant_named_in(wanted.name);
+        wanted := scheduler.respelled(wanted);
         IF NOT scheduler.reaches(caller, 'read', wanted.tenant_id) THEN
             RETURN QUERY SELECT 0, '{}'::text[], json_build_array(json_build_object(
                 'field', 'name', 'problem', scheduler.outside_grants(caller), 'remedy', ''));
@@ -188,13 +201,17 @@ DECLARE
     old scheduler.job;
     new_version integer;
 BEGIN
-    wanted := scheduler.respelled(wanted);
     wanted.name := scheduler.meant_name(wanted.name, caller);
     wanted.tenant_id := scheduler.tenant_for_job(wanted.name, caller);
+    wanted := scheduler.respelled(wanted);
     SELECT string_agg(concat_ws('; ', field || ': ' || problem, nullif(remedy, '')), '; ')
     INTO faults FROM scheduler.broken_rules(wanted, read_schedule => true);
     IF faults IS NOT NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = faults;
+    END IF;
+    IF wanted.concurrency_group IS NOT NULL THEN
+        PERFORM scheduler.ensure_group(
+            scheduler.full_group(wanted.name, wanted.tenant_id, wanted.concurrency_group), wanted.tenant_id);
     END IF;
     only_at := scheduler.only_occurrence(wanted.schedule, wanted.timezone);
     WHILE new_version IS NULL LOOP
@@ -233,7 +250,9 @@ CREATE OR REPLACE FUNCTION scheduler.put_job(
     name text, schedule text, action text, payload jsonb DEFAULT '{}', timezone text DEFAULT 'UTC',
     active boolean DEFAULT NULL, timeout interval DEFAULT NULL, overlap boolean DEFAULT false,
     grace interval DEFAULT '1 hour', description text DEFAULT NULL, if_version integer DEFAULT NULL,
-    may_have_passed boolean DEFAULT false, caller scheduler.caller DEFAULT current_user
+    may_have_passed boolean DEFAULT false, concurrency_group text DEFAULT NULL,
+    spread interval DEFAULT NULL, remove_when_done boolean DEFAULT false,
+    caller scheduler.caller DEFAULT current_user
 ) RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 DECLARE
@@ -249,6 +268,9 @@ BEGIN
     wanted.overlap := overlap IS TRUE;
     wanted.grace := grace;
     wanted.description := description;
+    wanted.concurrency_group := concurrency_group;
+    wanted.spread := spread;
+    wanted.remove_when_done := remove_when_done IS TRUE;
     RETURN scheduler.define_job(wanted, if_version, may_have_passed IS TRUE, caller);
 END $$;
 

@@ -71,12 +71,13 @@ BEGIN
         DELETE FROM scheduler.request WHERE id = ANY (ARRAY(
             SELECT id FROM scheduler.request
             WHERE coalesce(made_on_copy, '') <> (SELECT scheduler.copy_id()) FOR UPDATE SKIP LOCKED))
-        RETURNING id, job_name, action, requested_at
+        RETURNING id, job_name, action, requested_at, scheduled_for
     )
-    INSERT INTO scheduler.finished (id, scheduled_for, ended_at, job_version, manual, job_name,
-                                    tenant_id, action, status, error)
-    SELECT gone.id, requested_at, clock_timestamp(), coalesce(j.version, 0), true, job_name, j.tenant_id,
-           gone.action, 'unknown', 'withdrawn from this copy of the database; the original may have run it'
+    INSERT INTO scheduler.finished (id, scheduled_for, due_at, ended_at, job_version, manual,
+                                    job_name, tenant_id, action, status, error)
+    SELECT gone.id, coalesce(scheduled_for, requested_at), requested_at, clock_timestamp(),
+           coalesce(j.version, 0), true, job_name, j.tenant_id, gone.action, 'unknown',
+           'withdrawn from this copy of the database; the original may have run it'
     FROM gone LEFT JOIN LATERAL (SELECT * FROM scheduler.job WHERE name = job_name LIMIT 1) j ON true
     ON CONFLICT (id) DO NOTHING;
 END $$;

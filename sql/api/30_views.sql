@@ -7,7 +7,9 @@ CREATE OR REPLACE VIEW scheduler.member_tenants AS
 SELECT name FROM scheduler.tenant WHERE id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
 
 CREATE OR REPLACE VIEW scheduler.visible_jobs AS
-SELECT CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END AS tenant, j.*
+SELECT CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END AS tenant, j.*,
+       j.line <> '' AND j.next_at IS NOT NULL
+       AND (SELECT true FROM scheduler.capacity c WHERE c.line = j.line) IS TRUE AS waits_for_a_place
 FROM scheduler.job j
 WHERE (SELECT sees_all FROM scheduler.reader)
    OR tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
@@ -18,18 +20,20 @@ SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, s
            'due since ' || to_char(due_since AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"'),
            detail), '') AS detail,
        daemon, manual, warnings,
-       CASE WHEN tenant_id IS NOT NULL THEN split_part(job_name, '/', 1) END AS tenant, tenant_id
+       CASE WHEN tenant_id IS NOT NULL THEN split_part(job_name, '/', 1) END AS tenant,
+       coalesce(due_at, scheduled_for) AS due_at, tenant_id
 FROM (SELECT id, job_name, job_version, action, scheduled_for, due_since, started_at, ended_at,
-             status, error, detail, daemon, manual, warnings, tenant_id
+             status, error, detail, daemon, manual, warnings, due_at, tenant_id
       FROM scheduler.finished
       UNION ALL
       SELECT id, job_name, job_version, action, scheduled_for, due_since, started_at, ended_at,
-             status, error, detail, daemon, manual, NULL::integer, tenant_id
+             status, error, detail, daemon, manual, NULL::integer, due_at, tenant_id
       FROM scheduler.running) AS f;
 
 CREATE OR REPLACE VIEW scheduler.tenants AS
 SELECT t.name, t.allow, t.max_jobs,
-       (SELECT c.max_running FROM scheduler.capacity c WHERE c.tenant_id = t.id) AS max_running,
+       (SELECT c.max_running FROM scheduler.capacity c
+        WHERE c.tenant_id = t.id AND c.group_name IS NULL) AS max_running,
        (SELECT count(*) FROM scheduler.job j
         WHERE j.name >= t.name || '/' AND j.name < t.name || '0') AS jobs,
        t.created_at
@@ -37,15 +41,31 @@ FROM scheduler.tenant t
 WHERE (SELECT sees_all FROM scheduler.reader)
    OR t.id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
 
+-- Those that have jobs, firings or a limit of their own.
+CREATE OR REPLACE VIEW scheduler.groups AS
+SELECT c.group_name AS name, c.max_running, coalesce(members.jobs, 0) AS jobs,
+       coalesce(taken.places, 0) AS running,
+       CASE WHEN c.tenant_id IS NOT NULL THEN split_part(c.group_name, '/', 1) END AS tenant
+FROM scheduler.capacity c
+     LEFT JOIN (SELECT concat(tenant || '/', concurrency_group) AS name, count(*) AS jobs
+                FROM scheduler.visible_jobs WHERE concurrency_group IS NOT NULL GROUP BY 1) members
+            ON members.name = c.group_name
+     LEFT JOIN (SELECT unnest(places) AS line, count(*) AS places
+                FROM scheduler.running WHERE places IS NOT NULL GROUP BY 1) taken ON taken.line = c.line
+WHERE c.group_name IS NOT NULL AND (c.max_running <> 1 OR members.jobs > 0 OR taken.places > 0)
+  AND ((SELECT sees_all FROM scheduler.reader)
+       OR c.tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]));
+
 CREATE OR REPLACE VIEW scheduler.jobs AS
 SELECT name, schedule, timezone, action, payload, active, timeout, overlap, grace, description,
-       version, tenant
+       version, tenant, concurrency_group, spread, remove_when_done
 FROM scheduler.visible_jobs;
 
 CREATE OR REPLACE VIEW scheduler.job_versions AS
 SELECT name, schedule, timezone, action, payload, active, timeout, overlap, grace, description,
        version, removed, changed_at, changed_by,
-       CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END AS tenant
+       CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END AS tenant,
+       concurrency_group, spread, remove_when_done
 FROM scheduler.job_version
 WHERE (SELECT sees_all FROM scheduler.reader)
    OR tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
@@ -53,7 +73,7 @@ WHERE (SELECT sees_all FROM scheduler.reader)
 -- Two halves, of which one is run, so that a member's half can use the index of names.
 CREATE OR REPLACE VIEW scheduler.firings AS
 SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, status, error, detail,
-       daemon, manual, warnings, tenant
+       daemon, manual, warnings, tenant, due_at
 FROM (SELECT true AS for_all, * FROM scheduler.all_firings
       UNION ALL
       SELECT false, * FROM scheduler.all_firings) AS f
@@ -70,6 +90,9 @@ SELECT j.name,
        CASE WHEN NOT j.active THEN 'paused'
             WHEN j.pending THEN 'pending'
             WHEN j.invalid IS NOT NULL THEN 'invalid'
+            WHEN j.waits_for_a_place THEN 'waiting'
+            WHEN j.name IN (SELECT r.job_name FROM scheduler.request r
+                            JOIN scheduler.capacity c USING (line)) THEN 'waiting'
             WHEN j.next_at IS NULL THEN 'done'
             ELSE 'active' END AS state,
        j.next_at,
@@ -92,7 +115,8 @@ SELECT j.name,
        j.invalid AS invalid_reason,
        j.schedule, j.timezone, j.action,
        -- What a daemon should have acted on by now, if this is in the past.
-       CASE WHEN j.pending THEN j.planned_from ELSE j.next_at END AS waiting_from,
+       CASE WHEN j.pending THEN j.planned_from
+            WHEN NOT j.waits_for_a_place THEN j.next_at END AS waiting_from,
        j.tenant
 FROM scheduler.visible_jobs j;
 
@@ -111,7 +135,9 @@ FROM scheduler.latest_trouble t JOIN scheduler.visible_jobs j USING (name) WHERE
 
 -- Those that came with a copy are not waiting: the first daemon or thaw() gives them their records.
 CREATE OR REPLACE VIEW scheduler.fire_requests AS
-SELECT r.id, r.job_name, r.requested_at, j.tenant
+SELECT r.id, r.job_name, r.requested_at, j.tenant,
+       coalesce(r.scheduled_for, r.requested_at) AS scheduled_for,
+       (SELECT true FROM scheduler.capacity c WHERE c.line = r.line) IS TRUE AS waiting
 FROM scheduler.request r JOIN scheduler.visible_jobs j ON j.name = r.job_name
 WHERE r.made_on_copy IS NOT NULL OR NOT (SELECT is_copy FROM scheduler.origin);
 

@@ -12,36 +12,43 @@ BEGIN
             PERFORM scheduler.withdraw_copied_requests();  -- these may have started, in the original
         END IF;
         WITH gone AS (
-            DELETE FROM scheduler.request WHERE job_name = j.name RETURNING id, requested_at
+            DELETE FROM scheduler.request WHERE job_name = j.name
+            RETURNING id, requested_at, scheduled_for
         )
-        INSERT INTO scheduler.finished (id, scheduled_for, ended_at, job_version, manual, job_name,
-                                        tenant_id, action, status, error)
-        SELECT id, requested_at, clock_timestamp(), j.version, true, j.name, j.tenant_id, j.action,
-               'failed', reason || ' before it started'
+        INSERT INTO scheduler.finished (id, scheduled_for, due_at, ended_at, job_version, manual,
+                                        job_name, tenant_id, action, status, error)
+        SELECT id, coalesce(scheduled_for, requested_at), requested_at, clock_timestamp(), j.version,
+               true, j.name, j.tenant_id, j.action, 'failed', reason || ' before it started'
         FROM gone;
         GET DIAGNOSTICS withdrawn = ROW_COUNT;
     END IF;
     RETURN withdrawn;
 END $$;
 
--- Returns the id that the firing's record will have.
-CREATE OR REPLACE FUNCTION scheduler.fire(name text, caller scheduler.caller DEFAULT current_user)
-RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+-- Returns the id that the firing's record will have. With scheduled_for it stands for that past instant.
+CREATE OR REPLACE FUNCTION scheduler.fire(
+    name text, scheduled_for timestamptz DEFAULT NULL, caller scheduler.caller DEFAULT current_user
+) RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 DECLARE
     j CONSTANT scheduler.job := scheduler.existing_job(name, caller, to_change => false);
     firing bigint;
 BEGIN
+    IF scheduled_for NOT BETWEEN 'epoch' AND clock_timestamp() THEN
+        RAISE invalid_parameter_value
+        USING MESSAGE = 'scheduled_for: must be an instant that has passed, from 1970 on';
+    END IF;
     -- Holds off remove_job(), which must see this request, and does not hold off a claim.
     PERFORM FROM scheduler.job
     WHERE job.name = j.name AND tenant_id IS NOT DISTINCT FROM j.tenant_id FOR KEY SHARE;
     IF NOT FOUND THEN
-        RETURN scheduler.fire(name, caller);  -- it was removed meanwhile, and perhaps made again
+        RETURN scheduler.fire(name, scheduled_for, caller);  -- it was removed meanwhile, and perhaps made again
     END IF;
     IF scheduler.copy_id() IS NOT NULL THEN
         PERFORM scheduler.skip_copied_ids();
     END IF;
-    INSERT INTO scheduler.request (job_name, action) VALUES (j.name, j.action)
+    INSERT INTO scheduler.request (job_name, action, scheduled_for, line)
+    VALUES (j.name, j.action, fire.scheduled_for, scheduler.home_line(j.concurrency_group IS NOT NULL))
     RETURNING id INTO firing;
     NOTIFY scheduler;
     RETURN firing;

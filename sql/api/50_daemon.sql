@@ -28,10 +28,10 @@ RETURNS TABLE (id bigint, job_name text, action text) LANGUAGE sql AS $$
         WHERE daemon = daemon_id AND array_position(but_of_tenants,
             CASE WHEN tenant_id IS NOT NULL THEN split_part(job_name, '/', 1) END) IS NULL
         RETURNING *)
-    INSERT INTO scheduler.finished (id, scheduled_for, due_since, started_at, ended_at, job_version,
-                                    manual, job_name, tenant_id, action, daemon, status, error, detail)
-    SELECT id, scheduled_for, due_since, started_at, now(), job_version, manual, job_name, tenant_id,
-           action, daemon, 'unknown', format('its daemon %s went silent', daemon), detail
+    INSERT INTO scheduler.finished (id, scheduled_for, due_since, due_at, started_at, ended_at,
+                                    job_version, manual, job_name, tenant_id, action, daemon, status, error, detail)
+    SELECT id, scheduled_for, due_since, due_at, started_at, now(), job_version, manual, job_name,
+           tenant_id, action, daemon, 'unknown', format('its daemon %s went silent', daemon), detail
     FROM orphan
     RETURNING id, job_name, action
 $$;

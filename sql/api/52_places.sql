@@ -1,12 +1,6 @@
 -- Limits on how many firings run at once, across daemons. A running record holds a place in each
 -- limit that it counts towards. A firing that finds none waits, unclaimed, in that limit's line.
 
--- The lines of the limits that a job's firings count towards. Null for none.
-CREATE OR REPLACE FUNCTION scheduler.places_needed(name text, tenant_id uuid, blocking boolean)
-RETURNS text[] LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN tenant_id IS NOT NULL AND blocking
-            THEN ARRAY[scheduler.tenant_line(split_part(name, '/', 1))] END;
-
 CREATE OR REPLACE VIEW scheduler.free_places AS
 SELECT c.line, greatest(0, c.max_running - (
            SELECT count(*) FROM scheduler.running r WHERE r.places IS NOT NULL AND c.line = ANY (r.places)
@@ -27,49 +21,58 @@ BEGIN
             WHERE line = wanted_line);
 END $$;
 
--- Moves the due jobs of a type that need a place in these full lines out of the usual line, so that
--- they hide no other.
-CREATE OR REPLACE FUNCTION scheduler.clear_usual_line(
-    of_action text, blocking boolean, full_lines text[], claiming tid[]
+-- Moves due jobs from one line to the full lines that they would end up in, far faster than claims
+-- would, so that they hide no other. One that runs is left for a claim, which may skip it.
+CREATE OR REPLACE FUNCTION scheduler.send_to_full_lines(
+    of_action text, from_line text, blocking boolean, full_lines text[], claiming tid[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     most CONSTANT integer := 2000;
 BEGIN
     UPDATE scheduler.job j SET line = waiting.line
-    FROM (SELECT ctid, name, tenant_id FROM scheduler.job
-          WHERE action = of_action AND line = '' AND next_at <= now() ORDER BY next_at LIMIT most) due,
-         LATERAL (SELECT line FROM unnest(scheduler.places_needed(due.name, due.tenant_id, blocking)) AS line
-                  WHERE line = ANY (full_lines) AND due.ctid <> ALL (claiming) LIMIT 1) waiting,
+    FROM (SELECT ctid, name, scheduler.places_needed(name, tenant_id, concurrency_group, blocking) AS places
+          FROM scheduler.job
+          WHERE action = of_action AND line = from_line AND next_at <= now()
+          ORDER BY next_at LIMIT most) due,
+         LATERAL (SELECT line FROM unnest(due.places) AS line
+                  WHERE line = ANY (full_lines) AND due.ctid <> ALL (claiming)
+                    AND (SELECT true FROM scheduler.running WHERE job_name = due.name LIMIT 1) IS NULL
+                  LIMIT 1) waiting,
          LATERAL (SELECT ctid FROM scheduler.job
                   WHERE ctid = due.ctid AND waiting.line IS NOT NULL
                   FOR NO KEY UPDATE SKIP LOCKED) locked
     WHERE j.ctid = locked.ctid;
 END $$;
 
--- Deals the free places out among locked jobs and requests, oldest first. The rest are moved to
--- the line of a full limit. That gives their rows new addresses, so the claim passes them over.
-CREATE OR REPLACE FUNCTION scheduler.take_places(groups json, blocking_actions text[]) RETURNS void
+-- Deals the free places out among the jobs and requests of these plans, oldest first. The rest are
+-- moved to the line of a full limit. That gives their rows new addresses, so the claim passes them over.
+CREATE OR REPLACE FUNCTION scheduler.take_places(plans json, blocking_actions text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     free jsonb := '{}';
     claiming tid[] := '{}';
     full_lines text[] := '{}';
-    crowded_actions text[] := '{}';
+    crowded jsonb := '{}';  -- for each action type, a line in which more may need the full ones
     due record;
     place text;
     full_line text;
 BEGIN
     FOR due IN
-        SELECT j.ctid AS job, g.request, j.name, j.action, j.overlap, j.line,
-               scheduler.places_needed(j.name, j.tenant_id, j.action = ANY (blocking_actions)) AS places
-        FROM json_to_recordset(groups) AS g(jobs text, request tid, at float8),
-             unnest(g.jobs::tid[]) AS locked (job),
-             LATERAL (SELECT ctid, * FROM scheduler.job WHERE ctid = locked.job LIMIT 1) j
-        ORDER BY g.at, j.name
+        SELECT j.ctid AS job, p.request, j.name, j.action, j.overlap, j.line, j.grace,
+               scheduler.places_needed(j.name, j.tenant_id, j.concurrency_group,
+                                       j.action = ANY (blocking_actions)) AS places,
+               coalesce(r.requested_at,
+                        to_timestamp(p.occurrence) + scheduler.start_offset(j.name, j.spread)) AS due_at
+        FROM json_to_recordset(plans) AS p(jobs text, request tid, occurrence float8)
+             CROSS JOIN unnest(p.jobs::tid[]) AS locked (job)
+             CROSS JOIN LATERAL (SELECT ctid, * FROM scheduler.job WHERE ctid = locked.job LIMIT 1) j
+             LEFT JOIN LATERAL (SELECT * FROM scheduler.request WHERE ctid = p.request LIMIT 1) r ON true
+        ORDER BY coalesce(r.requested_at, j.next_at), r.id, j.name
     LOOP
         claiming := claiming || due.job;
-        -- It will be skipped; or else its last firing has just ended, and leaves it its places.
-        CONTINUE WHEN due.places IS NULL OR NOT due.overlap AND EXISTS (
+        CONTINUE WHEN now() - due.due_at > due.grace;  -- the claim will skip it
+        -- Likewise; or else its last firing has just ended, and leaves it its places.
+        CONTINUE WHEN NOT due.overlap AND EXISTS (
             SELECT FROM scheduler.running r WHERE r.job_name = due.name AND r.places @> due.places);
         full_line := NULL;
         FOREACH place IN ARRAY due.places LOOP
@@ -88,12 +91,12 @@ BEGIN
             UPDATE scheduler.request SET line = full_line WHERE ctid = due.request;
         ELSE
             UPDATE scheduler.job SET line = full_line WHERE ctid = due.job;
-            IF due.line = '' THEN
+            IF due.line <> ALL (due.places) AND full_line <> ALL (full_lines) THEN
                 full_lines := full_lines || full_line;
-                crowded_actions := crowded_actions || due.action;
+                crowded := crowded || jsonb_build_object(due.action, due.line);
             END IF;
         END IF;
     END LOOP;
-    PERFORM scheduler.clear_usual_line(action, action = ANY (blocking_actions), full_lines, claiming)
-    FROM (SELECT DISTINCT unnest(crowded_actions)) AS crowded (action);
+    PERFORM scheduler.send_to_full_lines(action, line, action = ANY (blocking_actions), full_lines, claiming)
+    FROM jsonb_each_text(crowded) AS each_line (action, line);
 END $$;

@@ -9,29 +9,34 @@ WITH locked AS (
     SELECT d.*, CASE WHEN %(quick_within)s::interval IS NULL THEN false
                      ELSE NOT scheduler.known_quick(d.name, make_interval(secs => room.usual_timeout),
                                                     %(quick_within)s::interval) END AS slow,
-           scheduler.places_needed(d.name, d.tenant_id, room.action = ANY (ARRAY(
+           scheduler.places_needed(d.name, d.tenant_id, d.concurrency_group, room.action = ANY (ARRAY(
                SELECT json_array_elements_text(%(blocking)s::json)))) IS NOT NULL AS limited
-    FROM (SELECT action, line, usual_timeout,
-                 CASE line WHEN '' THEN size ELSE least(size, scheduler.lock_places(line)) END AS size
+    FROM (SELECT action, line, usual_timeout, past_grace,
+                 CASE WHEN line = '' OR past_grace THEN size
+                      ELSE least(size, scheduler.lock_places(line)) END AS size
           FROM json_to_recordset(%(rooms)s::json)
-               AS asked(action text, line text, size integer, usual_timeout float8)) AS room, LATERAL (
+               AS asked(action text, line text, size integer, usual_timeout float8, past_grace boolean)
+    ) AS room, LATERAL (
         SELECT *, sum(payload_size) OVER (ORDER BY at ROWS UNBOUNDED PRECEDING) - payload_size
                   AS bytes_before
         FROM (
             SELECT * FROM (
-                SELECT j.ctid AS job, j.name, j.tenant_id, j.schedule, j.timezone, j.payload_size,
-                       greatest(j.next_at, 'epoch') AS at, NULL::tid AS request
+                SELECT j.ctid AS job, j.name, j.tenant_id, j.concurrency_group, j.schedule, j.timezone,
+                       j.payload_size, greatest(j.next_at, 'epoch') AS at, NULL::tid AS request,
+                       scheduler.start_offset(j.name, j.spread) AS delay
                 FROM scheduler.job j
                 WHERE j.action = room.action AND j.line = room.line AND j.next_at <= now()
+                  AND (NOT room.past_grace OR now() - greatest(j.next_at, 'epoch') > j.grace)
                   AND (SELECT scheduler.may_claim())
                 ORDER BY j.next_at LIMIT room.size FOR NO KEY UPDATE SKIP LOCKED) scheduled
             UNION ALL
             SELECT * FROM (
-                SELECT j.job, r.job_name, j.tenant_id, j.schedule, j.timezone, j.payload_size,
-                       r.requested_at, r.ctid
+                SELECT j.job, r.job_name, j.tenant_id, j.concurrency_group, j.schedule, j.timezone,
+                       j.payload_size, r.requested_at, r.ctid, interval '0'
                 FROM scheduler.request r, LATERAL (
-                    SELECT ctid AS job, tenant_id, schedule, timezone, payload_size FROM scheduler.job
-                    WHERE name = r.job_name LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j
+                    SELECT ctid AS job, * FROM scheduler.job
+                    WHERE name = r.job_name AND (NOT room.past_grace OR now() - r.requested_at > grace)
+                    LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED) j
                 WHERE r.action = room.action AND r.line = room.line
                   -- Not one that came with a copy, and was locked when those were withdrawn.
                   AND (coalesce(r.made_on_copy, '') <> (SELECT scheduler.copy_id())) IS NOT TRUE
@@ -46,23 +51,26 @@ WITH locked AS (
     ORDER BY planned_from LIMIT %(most_pending)s::integer FOR NO KEY UPDATE SKIP LOCKED
 )
 SELECT json_agg(due_group)
-FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, date_part('epoch', at) AS at, request,
-             false AS pending, NULL::float8 AS last_claimed, slow, limited, false AS ahead
-      FROM locked GROUP BY schedule, timezone, locked.at, request, slow, limited
+FROM (SELECT array_agg(job)::text AS jobs, schedule, timezone, date_part('epoch', at - delay) AS at,
+             date_part('epoch', delay) AS delay, request, false AS pending, NULL::float8 AS last_claimed,
+             slow, limited, false AS ahead
+      FROM locked GROUP BY schedule, timezone, locked.at, locked.delay, request, slow, limited
       UNION ALL
-      SELECT array_agg(job)::text, schedule, timezone, date_part('epoch', at), NULL,
+      SELECT array_agg(job)::text, schedule, timezone, date_part('epoch', at), 0, NULL,
              true, date_part('epoch', last_claimed), false, false,
              at > now() + make_interval(secs => %(slack)s::float8)
       FROM pending GROUP BY schedule, timezone, at, last_claimed) AS due_group;
 
 -- name: take_places
 SELECT count(*) FROM scheduler.take_places(
-    %(groups)s::json, ARRAY(SELECT json_array_elements_text(%(blocking)s::json)));
+    %(plans)s::json, ARRAY(SELECT json_array_elements_text(%(blocking)s::json)));
 
 -- name: claim
 -- Moves each locked job on as planned, applies grace and overlap, and writes every record: 'running'
 -- for what may start. It runs after the locks were taken, so it sees every earlier claim of these jobs.
-WITH plan AS MATERIALIZED (
+WITH blocking AS NOT MATERIALIZED (
+    SELECT json_array_elements_text(%(blocking)s::json)
+), plan AS MATERIALIZED (
     SELECT jobs::tid[], to_timestamp(next_at) AS next_at, to_timestamp(occurrence) AS occurrence,
            to_timestamp(due_since) AS due_since, request, invalid, lapsed
     FROM json_to_recordset(%(plans)s::json) AS p(
@@ -70,30 +78,36 @@ WITH plan AS MATERIALIZED (
         invalid text, lapsed boolean)
 ), moved AS (
     UPDATE scheduler.job j
-    SET next_at = p.next_at, pending = false, invalid = p.invalid, line = '',
+    SET next_at = p.next_at + scheduler.start_offset(j.name, j.spread), pending = false,
+        invalid = p.invalid,
+        line = scheduler.home_line(scheduler.places_needed(
+            j.name, j.tenant_id, j.concurrency_group, j.action = ANY (ARRAY(TABLE blocking))) IS NOT NULL),
         last_claimed = CASE WHEN p.invalid IS NULL AND p.occurrence IS NOT NULL
                             THEN p.occurrence ELSE j.last_claimed END
     FROM plan p, unnest(p.jobs) AS job
     WHERE j.ctid = job AND p.request IS NULL
     RETURNING NULL::bigint AS request, p.occurrence, p.due_since, p.invalid, p.lapsed,
-              j.name, j.tenant_id, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+              least(p.occurrence + scheduler.start_offset(j.name, j.spread), now()) AS due_at,
+              j.name, j.tenant_id, j.concurrency_group, j.version, j.action, j.payload, j.timeout,
+              j.overlap, j.grace
 ), asked AS (
     DELETE FROM scheduler.request
     WHERE ctid = ANY (ARRAY(SELECT request FROM plan WHERE request IS NOT NULL))
-    RETURNING id, job_name, requested_at
+    RETURNING id, job_name, scheduled_for, least(greatest(requested_at, 'epoch'), now()) AS due_at
 ), manual AS (
-    SELECT r.id AS request, least(greatest(r.requested_at, 'epoch'), now()) AS occurrence,
-           NULL::timestamptz AS due_since, NULL AS invalid, false AS lapsed,
-           j.name, j.tenant_id, j.version, j.action, j.payload, j.timeout, j.overlap, j.grace
+    SELECT r.id AS request, coalesce(r.scheduled_for, r.due_at) AS occurrence,
+           NULL::timestamptz AS due_since, NULL AS invalid, false AS lapsed, r.due_at,
+           j.name, j.tenant_id, j.concurrency_group, j.version, j.action, j.payload, j.timeout,
+           j.overlap, j.grace
     FROM asked r, LATERAL (SELECT * FROM scheduler.job WHERE name = r.job_name LIMIT 1) j
 ), judged AS MATERIALIZED (
     SELECT coalesce(request, nextval('scheduler.firing_id')) AS id, c.*,
            CASE WHEN invalid IS NOT NULL THEN invalid
                 WHEN lapsed THEN 'its only occurrence passed while it was paused or frozen'
-                WHEN request IS NULL AND occurrence <= (SELECT thawed_at FROM scheduler.installation
-                                                        WHERE single AND thawed_at <= now())
+                WHEN request IS NULL AND due_at <= (SELECT thawed_at FROM scheduler.installation
+                                                    WHERE single AND thawed_at <= now())
                 THEN 'it was due before the last thaw'
-                WHEN now() - occurrence > grace
+                WHEN now() - due_at > grace
                 THEN format('grace: it could not start within %%s of its time', grace)
                 WHEN NOT overlap
                 THEN (SELECT format('overlap: firing %%s was still running', r.id)
@@ -114,17 +128,18 @@ WITH plan AS MATERIALIZED (
 ), starting AS NOT MATERIALIZED (
     SELECT * FROM judged WHERE refusal IS NULL AND id NOT IN (TABLE overlapping)
 ), started AS (
-    INSERT INTO scheduler.running (id, scheduled_for, due_since, started_at, job_version, manual,
-                                   job_name, tenant_id, action, daemon, places)
-    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, tenant_id, action,
-           %(daemon)s::text, scheduler.places_needed(name, tenant_id, action = ANY (ARRAY(
-               SELECT json_array_elements_text(%(blocking)s::json))))
+    INSERT INTO scheduler.running (id, scheduled_for, due_since, due_at, started_at, job_version,
+                                   manual, job_name, tenant_id, action, daemon, places)
+    SELECT id, occurrence, due_since, nullif(due_at, occurrence), now(), version,
+           request IS NOT NULL, name, tenant_id, action, %(daemon)s::text,
+           scheduler.places_needed(name, tenant_id, concurrency_group, action = ANY (ARRAY(TABLE blocking)))
     FROM starting
 ), refused AS (
-    INSERT INTO scheduler.finished (id, scheduled_for, due_since, ended_at, job_version, manual,
-                                    job_name, tenant_id, action, daemon, status, error)
-    SELECT id, occurrence, due_since, now(), version, request IS NOT NULL, name, tenant_id, action,
-           %(daemon)s::text, CASE WHEN invalid IS NULL THEN 'skipped' ELSE 'failed' END,
+    INSERT INTO scheduler.finished (id, scheduled_for, due_since, due_at, ended_at, job_version,
+                                    manual, job_name, tenant_id, action, daemon, status, error)
+    SELECT id, occurrence, due_since, nullif(due_at, occurrence), now(), version,
+           request IS NOT NULL, name, tenant_id, action, %(daemon)s::text,
+           CASE WHEN invalid IS NULL THEN 'skipped' ELSE 'failed' END,
            coalesce(refusal, 'overlap: another firing of the job started at the same moment')
     FROM judged WHERE refusal IS NOT NULL OR id IN (TABLE overlapping)
     RETURNING id, job_name, action, status, error
@@ -132,8 +147,9 @@ WITH plan AS MATERIALIZED (
 SELECT json_build_object(
     'refused', (SELECT coalesce(json_agg(refused), '[]') FROM refused),
     'started', (
-        SELECT coalesce(json_agg(alike ORDER BY alike.occurrence), '[]')
-        FROM (SELECT action, date_part('epoch', occurrence) AS occurrence, request IS NOT NULL AS manual,
+        SELECT coalesce(json_agg(alike ORDER BY alike.due_at), '[]')
+        FROM (SELECT action, date_part('epoch', occurrence) AS occurrence,
+                     date_part('epoch', due_at) AS due_at, request IS NOT NULL AS manual,
                      date_part('epoch', timeout) AS timeout, date_part('epoch', grace) AS grace,
                      json_agg(id) AS ids, json_agg(name) AS job_names, json_agg(payload::text) AS payloads,
                      CASE WHEN s.tenant_id IS NOT NULL THEN (
@@ -142,7 +158,7 @@ SELECT json_build_object(
                          WHERE t.id = ANY (array_agg(s.tenant_id) FILTER (WHERE s.tenant_id IS NOT NULL))
                      ) END AS allowed
               FROM starting s
-              GROUP BY s.action, s.occurrence, s.request IS NOT NULL, s.timeout, s.grace,
+              GROUP BY s.action, s.occurrence, s.due_at, s.request IS NOT NULL, s.timeout, s.grace,
                        s.tenant_id IS NOT NULL) AS alike));
 
 -- name: set_aside
@@ -157,7 +173,7 @@ UPDATE scheduler.job j SET line = %(line)s::text
 FROM groups g, unnest(g.jobs) AS job WHERE j.ctid = job AND g.request IS NULL;
 
 -- name: next_wakeups
--- The lines that had something due already at the claim, and each action type's next occurrence.
+-- The lines that had something due already at the claim, and each line's next start.
 -- The recursion visits one index entry per line, however many jobs there are.
 WITH RECURSIVE scheduled AS (
     (SELECT action, line, next_at FROM scheduler.job
@@ -183,13 +199,13 @@ WITH RECURSIVE scheduled AS (
 SELECT json_build_object(
     'due', (SELECT coalesce(json_agg(line), '[]') FROM due WHERE NOT is_full),
     'full', (SELECT coalesce(json_agg(line), '[]') FROM due WHERE is_full),
-    'next_at', (SELECT coalesce(json_object_agg(s.action, date_part('epoch', n.next_at)), '{}')
-                FROM scheduled s, LATERAL (
-                    SELECT next_at FROM scheduler.job
-                    WHERE action = s.action AND line = s.line
-                      AND next_at > to_timestamp(%(claimed_at)s::float8) AND next_at < 'infinity'
-                    ORDER BY next_at LIMIT 1) n
-                WHERE s.line = ''),
+    'coming', (SELECT coalesce(json_agg(json_build_object(
+                          'action', s.action, 'line', s.line, 'at', date_part('epoch', n.next_at))), '[]')
+               FROM scheduled s, LATERAL (
+                   SELECT next_at FROM scheduler.job
+                   WHERE action = s.action AND line = s.line
+                     AND next_at > to_timestamp(%(claimed_at)s::float8) AND next_at < 'infinity'
+                   ORDER BY next_at LIMIT 1) n),
     'pending', (SELECT true FROM scheduler.job WHERE pending AND next_at IS NULL
                 ORDER BY planned_from LIMIT 1) IS TRUE,
     'clock', date_part('epoch', clock_timestamp()));
@@ -201,6 +217,9 @@ SELECT coalesce(json_agg(json_build_object(
            'tenant', CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END,
            'allowed', (SELECT allow -> %(action)s::text FROM scheduler.tenant WHERE id = soon.tenant_id)))
        FILTER (WHERE payload_size < %(largest)s::integer), '[]')
-FROM (SELECT name, tenant_id, payload, payload_size FROM scheduler.job
-      WHERE action = %(action)s::text AND line = '' AND next_at <= now() + interval '1 second'
-      ORDER BY next_at LIMIT %(most)s::integer) AS soon;
+FROM (SELECT j.* FROM (VALUES (false), (true)) AS kind (needs_places), LATERAL (
+          SELECT name, tenant_id, payload, payload_size, next_at FROM scheduler.job
+          WHERE action = %(action)s::text AND line = scheduler.home_line(needs_places)
+            AND next_at <= now() + interval '1 second'
+          ORDER BY next_at LIMIT %(most)s::integer) j
+      ORDER BY j.next_at LIMIT %(most)s::integer) AS soon;

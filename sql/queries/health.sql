@@ -6,7 +6,7 @@
 WITH waiting AS MATERIALIZED (
     SELECT name, state, invalid_reason, waiting_from FROM scheduler.job_status
     WHERE state = 'invalid'
-       OR state IN ('active', 'pending') AND waiting_from < now() - make_interval(secs => %(overdue)s)
+       OR state IN ('active', 'pending', 'waiting') AND waiting_from < now() - make_interval(secs => %(overdue)s)
           AND (SELECT frozen_at IS NULL FROM scheduler.overview)
 ), invalid AS (
     SELECT name, invalid_reason AS reason FROM waiting WHERE state = 'invalid'
@@ -15,7 +15,8 @@ WITH waiting AS MATERIALIZED (
     FROM (SELECT name, waiting_from FROM waiting WHERE state <> 'invalid'
           UNION ALL
           SELECT job_name, requested_at FROM scheduler.fire_requests
-          WHERE requested_at < now() - make_interval(secs => %(overdue)s)) AS late (name, since)
+          WHERE requested_at < now() - make_interval(secs => %(overdue)s)
+            AND NOT fire_requests.waiting) AS late (name, since)
     GROUP BY name
 ), failing AS (
     -- An invalid job's firing has failed too, but it is one problem.

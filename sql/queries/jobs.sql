@@ -41,7 +41,8 @@ SELECT version, changes, faults FROM scheduler.job_faults(%(jobs)s);
 SELECT scheduler.put_job(
            name => name, schedule => schedule, timezone => timezone, action => action,
            payload => payload, active => active, timeout => timeout, overlap => overlap,
-           grace => grace, description => description, if_version => version,
+           grace => grace, description => description, concurrency_group => concurrency_group,
+           spread => spread, remove_when_done => remove_when_done, if_version => version,
            may_have_passed => name = ANY (%(may_have_passed)s::text[])) AS version
 FROM json_populate_recordset(NULL::scheduler.job, %(jobs)s);
 

@@ -10,12 +10,13 @@ WITH ended AS (
           LATERAL (SELECT ctid FROM scheduler.running
                    WHERE job_name = o.job_name AND id = o.id LIMIT 1) found
     WHERE r.ctid = found.ctid AND r.daemon = %(daemon)s::text
-    RETURNING r.scheduled_for, r.due_since, r.job_version, r.manual, r.tenant_id, r.action, r.daemon, o.*
+    RETURNING r.scheduled_for, r.due_since, r.due_at, r.job_version, r.manual, r.tenant_id, r.action,
+              r.daemon, o.*
 ), stored AS (
-    INSERT INTO scheduler.finished (id, scheduled_for, due_since, started_at, ended_at, job_version,
+    INSERT INTO scheduler.finished (id, scheduled_for, due_since, due_at, started_at, ended_at, job_version,
                                     manual, job_name, tenant_id, action, daemon, status, error, detail,
                                     warnings)
-    SELECT id, scheduled_for, due_since, started_at, ended_at, job_version,
+    SELECT id, scheduled_for, due_since, due_at, started_at, ended_at, job_version,
            manual, job_name, tenant_id, action, daemon, status, error, detail,
            CASE WHEN %(warnings)s::jsonb IS NOT NULL THEN (%(warnings)s::jsonb ->> id::text)::integer END
     FROM ended
@@ -64,15 +65,16 @@ WITH handed AS MATERIALIZED (
 ), claim AS (
     SELECT * FROM found WHERE job IS NOT NULL AND undoable
 ), rewound AS (
-    UPDATE scheduler.job j SET next_at = coalesce(c.due_since, c.scheduled_for),
+    UPDATE scheduler.job j
+    SET next_at = coalesce(c.due_since, c.scheduled_for) + scheduler.start_offset(j.name, j.spread),
         last_claimed = coalesce(c.due_since, c.scheduled_for) - interval '1 second',
         -- A job that was edited meanwhile may need something else now.
         line = CASE WHEN j.version = c.job_version THEN c.line ELSE '' END
     FROM claim c WHERE j.ctid = c.job AND NOT c.manual
     RETURNING c.id, c.record
 ), requested AS (
-    INSERT INTO scheduler.request (id, job_name, action, requested_at, line)
-    SELECT id, job_name, action, scheduled_for, line FROM claim WHERE manual
+    INSERT INTO scheduler.request (id, job_name, action, scheduled_for, requested_at, line)
+    SELECT id, job_name, action, scheduled_for, coalesce(due_at, scheduled_for), line FROM claim WHERE manual
 ), undone AS (
     DELETE FROM scheduler.running WHERE ctid = ANY (ARRAY(
         SELECT record FROM rewound UNION ALL SELECT record FROM claim WHERE manual))
@@ -99,9 +101,9 @@ WITH lost AS (
       AND id NOT IN (SELECT json_array_elements_text(%(known_ids)s::json)::bigint)
     RETURNING *, started_at = to_timestamp(%(claim_in_doubt)s::float8) AS unstarted
 )
-INSERT INTO scheduler.finished (id, scheduled_for, due_since, started_at, ended_at, job_version,
+INSERT INTO scheduler.finished (id, scheduled_for, due_since, due_at, started_at, ended_at, job_version,
                                 manual, job_name, tenant_id, action, daemon, status, error, detail)
-SELECT id, scheduled_for, due_since, CASE WHEN unstarted IS NOT TRUE THEN started_at END, now(),
+SELECT id, scheduled_for, due_since, due_at, CASE WHEN unstarted IS NOT TRUE THEN started_at END, now(),
        job_version, manual, job_name, tenant_id, action, daemon,
        CASE WHEN unstarted THEN 'failed' ELSE 'unknown' END,
        CASE WHEN unstarted THEN 'never started: the connection was lost while it was being claimed'

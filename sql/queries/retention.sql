@@ -35,3 +35,25 @@ SELECT json_build_object(
     'after_id', coalesce(min(id) FILTER (WHERE young) - 1, max(id), %(after_id)s::bigint),
     'more', count(*) = %(page_size)s::integer AND NOT bool_or(young))
 FROM page;
+
+-- name: remove_done_jobs
+-- A page of those with remove_when_done whose records are all old, with every trace of them.
+WITH done AS (
+    DELETE FROM scheduler.job WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM scheduler.job j
+        WHERE remove_when_done AND next_at IS NULL AND active AND NOT pending AND invalid IS NULL
+          AND last_claimed < now() - make_interval(secs => %(retention)s::float8)
+          AND (SELECT true FROM scheduler.finished WHERE job_name = j.name
+                  AND ended_at >= now() - make_interval(secs => %(retention)s::float8) LIMIT 1) IS NULL
+          AND (SELECT true FROM scheduler.running WHERE job_name = j.name LIMIT 1) IS NULL
+          AND (SELECT true FROM scheduler.request WHERE job_name = j.name LIMIT 1) IS NULL
+        ORDER BY last_claimed LIMIT %(page_size)s::integer FOR UPDATE SKIP LOCKED))
+    RETURNING name
+), versions AS (
+    DELETE FROM scheduler.job_version WHERE name = ANY (ARRAY(TABLE done))
+), records AS (
+    DELETE FROM scheduler.finished WHERE job_name = ANY (ARRAY(TABLE done))
+), forgotten AS (
+    DELETE FROM scheduler.trouble WHERE job_name = ANY (ARRAY(TABLE done))
+)
+SELECT count(*) FROM done;

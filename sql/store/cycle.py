@@ -28,7 +28,7 @@ class Outcome:
     status: str
     error: str | None
     detail: str | None = None
-    scheduled_for: float = 0.0
+    due_at: float = 0.0
     started_us: int | None = None  # None if its action never began
     ended_us: int = 0
     warnings: int = 0
@@ -37,7 +37,7 @@ class Outcome:
     def lateness(self) -> float | None:
         if self.started_us is None:
             return None
-        return self.started_us / MICROSECONDS - self.scheduled_for
+        return self.started_us / MICROSECONDS - self.due_at
 
     @property
     def duration(self) -> float | None:
@@ -83,6 +83,7 @@ class Room(NamedTuple):
     line: str
     size: int
     usual_timeout: float | None  # for a job that has none
+    past_grace: bool = False  # only those that have waited too long, and so need no place
 
 
 class DueGroup(NamedTuple):
@@ -92,6 +93,7 @@ class DueGroup(NamedTuple):
     schedule: str
     timezone: str
     at: int  # what is due; or, if pending, after when the first occurrence is wanted
+    delay: float  # from an occurrence to their start
     request: str | None  # its row's address
     pending: bool
     last_claimed: float | None
@@ -109,6 +111,7 @@ class Plan(TypedDict):
     due_since: NotRequired[int | None]  # the first of several occurrences that became one
     next_at: NotRequired[int | None]
     invalid: NotRequired[str]  # why the schedule cannot be read
+    limited: NotRequired[bool]  # as in DueGroup
     lapsed: NotRequired[bool]  # a one-time job's instant passed in a pause or a freeze
 
 
@@ -129,6 +132,7 @@ class StartedGroup(NamedTuple):
 
     action: str
     occurrence: float
+    due_at: float  # what grace and lateness count from
     manual: bool
     timeout: float | None
     grace: float | None
@@ -150,7 +154,7 @@ class Upcoming(NamedTuple):
 class Wakeups(NamedTuple):
     due: list[Line]  # those that have something unclaimed
     full: list[Line]  # likewise, but they wait for a running firing to end
-    next_at: dict[str, float]  # each type's next occurrence
+    coming: dict[Line, float]  # when the next job of each is due
     pending: bool  # whether a job waits for its first occurrence to be computed
     clock: float
 

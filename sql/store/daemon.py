@@ -174,20 +174,18 @@ class Store:
         if slow := [group for group in cycle.due if group.slow]:
             queries.append(Query("set_aside", groups=_objects(slow), line=SLOW_LINE))
         if plans:
-            if limited := [group for group in cycle.due if group.limited and not group.slow]:
-                groups = _objects(limited)
-                queries.append(Query("take_places", groups=groups, blocking=self._blocking))
+            if limited := [plan for plan in plans if plan.get("limited")]:
+                queries.append(Query("take_places", plans=limited, blocking=self._blocking))
             queries.append(claim)
         self._run(*queries, Query("commit"), wakeups)
         if changed:
             self._stored_backends = roster
             self._roster.stored(roster)
         claimed = claim.answer or {"started": [], "refused": []}
-        lines = {key: [Line(**row) for row in wakeups.answer[key]] for key in ("due", "full")}
         return CommittedCycle(
             started=[StartedGroup(**row) for row in claimed["started"]],
             refused=[Outcome(**row) for row in claimed["refused"]],
-            wakeups=Wakeups(**wakeups.answer | lines),
+            wakeups=_wakeups(**wakeups.answer),
         )
 
     def upcoming_payloads(self, action: str, most: int) -> list[Upcoming]:
@@ -229,7 +227,10 @@ class Store:
         self._ask("prune_fired_early")
 
     def prune(self, after_id: int, retention: float) -> Pruned:
-        return Pruned(**self._ask("prune", after_id=after_id, retention=retention, page_size=BATCH))
+        page = {"retention": retention, "page_size": BATCH}
+        pruned = Pruned(**self._ask("prune", after_id=after_id, **page))
+        removed = self._ask("remove_done_jobs", **page)
+        return pruned._replace(more=pruned.more or removed == BATCH)
 
     def _set_up(self, url: str, lease: float, may_install: bool) -> Installation:
         session = self._session
@@ -312,6 +313,15 @@ class Store:
 
     def _run(self, *queries: Query) -> None:
         self._session.run(queries, deadline(self._timeout))
+
+
+def _wakeups(due: list[Any], full: list[Any], coming: list[Any], **plain: Any) -> Wakeups:
+    return Wakeups(
+        due=[Line(**row) for row in due],
+        full=[Line(**row) for row in full],
+        coming={Line(row["action"], row["line"]): row["at"] for row in coming},
+        **plain,
+    )
 
 
 def _objects(rows: Sequence[NamedTuple]) -> list[dict[str, object]]:

@@ -22,6 +22,7 @@ class FiringRecord(NamedTuple):
     manual: bool
     warnings: int | None
     tenant: str | None
+    due_at: Instant
 
 
 class FiringFilter(NamedTuple):

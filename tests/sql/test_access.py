@@ -11,7 +11,7 @@ from tests.support.servers import wait_for
 
 READ = {"job_faults", "full_name", "latest_firings", "last_error", "managed_tenants"}
 MANAGE = {
-    *("put_job", "remove_job", "pause", "resume", "schedule", "unschedule"),
+    *("put_job", "put_group", "remove_job", "pause", "resume", "schedule", "unschedule"),
     *("fire", "cancel", "freeze", "thaw"),
 }
 QUEUE = {"create_queue", "send", "read", "ack", "scrape_metrics"}

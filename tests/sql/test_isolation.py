@@ -19,6 +19,7 @@ CALLS = {
     "last_error": "scheduler.last_error(%s)",
     "latest_firings": "scheduler.latest_firings(%s)",
     "pause": "scheduler.pause(%s)",
+    "put_group": "scheduler.put_group(%s, 0)",
     "put_job": "scheduler.put_job(%s, '@daily', 'any', if_version => 1)",
     "remove_job": "scheduler.remove_job(%s, if_version => 9, if_exists => true)",
     "resume": "scheduler.resume(%s)",
@@ -34,6 +35,7 @@ VIEWS = {
     "scheduler.daemons": False,
     "scheduler.fire_requests": True,
     "scheduler.firings": True,
+    "scheduler.groups": True,
     "scheduler.job_status": True,
     "scheduler.job_versions": True,
     "scheduler.jobs": True,
@@ -57,7 +59,7 @@ def estate(postgres):
                 "SELECT scheduler_mq.create_queue(%s), scheduler_mq.send(%s, 't', 'b')", name, name
             )
             for job, status, warnings in ((name, "failed", None), (f"{name}2", "succeeded", 1)):
-                db.put(job, "any", {})
+                db.put(job, "any", {}, concurrency_group=job.split("/")[-1])
                 db.fire(job)
                 for table, more in (("finished", "warnings"), ("running", "backend_pid")):
                     db.rows(
