@@ -51,6 +51,8 @@ WITH done AS (
     RETURNING name
 ), versions AS (
     DELETE FROM scheduler.job_version WHERE name = ANY (ARRAY(TABLE done))
+), jobids AS (
+    DELETE FROM scheduler.cron_id WHERE job_name = ANY (ARRAY(TABLE done))
 ), records AS (
     DELETE FROM scheduler.finished WHERE job_name = ANY (ARRAY(TABLE done))
 ), forgotten AS (

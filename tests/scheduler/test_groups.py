@@ -115,11 +115,11 @@ def test_an_unknown_firing_that_is_still_at_work_keeps_its_place(db, start):
 
 
 def test_a_killed_daemons_place_is_freed_with_its_record(db, start):
-    doomed = start(db, **SHORT)
+    doomed = start(db, silence=SHORT)
     db.put_sql("next", "SELECT 1", concurrency_group="g")
     with gate(db):
         holder = hold_the_place(db)
-        start(db, **SHORT)
+        start(db, silence=SHORT)
         waiting = db.fire("next")
         doomed.process.kill()
         record = db.outcome(waiting)

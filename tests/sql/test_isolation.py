@@ -18,6 +18,7 @@ CALLS = {
     "job_faults": "scheduler.job_faults(json_build_array(json_build_object('name', %s::text)))",
     "last_error": "scheduler.last_error(%s)",
     "latest_firings": "scheduler.latest_firings(%s)",
+    "managed_tenants": "(SELECT FROM scheduler.managed_tenants() t WHERE starts_with(%s, t))",
     "pause": "scheduler.pause(%s)",
     "put_group": "scheduler.put_group(%s, 0)",
     "put_job": "scheduler.put_job(%s, '@daily', 'any', if_version => 1)",
@@ -45,6 +46,12 @@ VIEWS = {
     "scheduler.warned_jobs": True,
     "scheduler_mq.queues": True,
 }
+RECORD = """
+INSERT INTO scheduler.{} (id, scheduled_for, started_at, ended_at, job_version, manual, job_name,
+                          tenant_id, action, daemon, status)
+SELECT nextval('scheduler.firing_id'), now(), now(), now(), 1, false, name, tenant_id, action,
+       'd', %s
+FROM scheduler.job WHERE name = %s"""
 OURS = "::regnamespace::text IN ('scheduler', 'scheduler_mq')"
 
 
@@ -61,15 +68,12 @@ def estate(postgres):
             for job, status, warnings in ((name, "failed", None), (f"{name}2", "succeeded", 1)):
                 db.put(job, "any", {}, concurrency_group=job.split("/")[-1])
                 db.fire(job)
-                for table, more in (("finished", "warnings"), ("running", "backend_pid")):
-                    db.rows(
-                        f"INSERT INTO scheduler.{table} (id, scheduled_for, started_at, ended_at,"
-                        f" job_version, manual, job_name, tenant_id, action, daemon, status,"
-                        f" {more})"
-                        " SELECT nextval('scheduler.firing_id'), now(), now(), now(), 1, false,"
-                        " name, tenant_id, action, 'd', %s, %s FROM scheduler.job WHERE name = %s",
-                        *(status if table == "finished" else "running", warnings, job),
-                    )
+                for table in ("finished", "running"):
+                    db.rows(RECORD.format(table), "running", job)
+                db.rows(
+                    "UPDATE scheduler.finished SET status = %s, warnings = %s WHERE job_name = %s",
+                    *(status, warnings, job),
+                )
         db.rows("ANALYZE")
         db.member = new_role(db, "member", "manage", tenant="mine")
         grant(db, db.member, "queue", queue="mine/own")
