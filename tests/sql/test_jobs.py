@@ -60,7 +60,7 @@ def test_python_and_sql_agree_on_the_fields_and_their_defaults(live):
 
 def test_a_review_foretells_what_put_job_does(db):
     choices = {
-        "schedule": ["@daily", "@hourly"],
+        "schedule": ["@at 2098-01-01T00:00", "@at 2099-01-01T00:00"],
         "timezone": ["UTC", "Asia/Tokyo"],
         "action": ["one", "two"],
         "payload": [{}, {"n": 1}],
@@ -69,6 +69,9 @@ def test_a_review_foretells_what_put_job_does(db):
         "overlap": [False, True],
         "grace": ["none", "59.999999s", "36525d"],
         "description": [None, "", "why"],
+        "concurrency_group": [None, "one", "two"],
+        "spread": ["none", "1s", "1h"],
+        "remove_when_done": [False, True],
     }
     assert choices.keys() == FIELDS.keys()
     chance = random.Random(1)
