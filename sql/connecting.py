@@ -29,12 +29,13 @@ from sql.home import ignore_closed_home
 
 # Keepalives notice a dead peer while we wait, tcp_user_timeout while we send.
 _DEFAULTS = {
+    "connect_timeout": "5",
     "keepalives_idle": "10",
     "keepalives_interval": "3",
     "keepalives_count": "3",
     "tcp_user_timeout": "20000",
 }
-_CONNECT_TIMEOUT = "5"
+_WHICH_SERVER = ("host", "hostaddr", "port", "target_session_attrs")
 _SECRETS = {"password", "scram_client_key", "scram_server_key"}
 _PQERRORS_DEFAULT, _PQERRORS_VERBOSE = 1, 2
 # The parts of a verbose error that no lc_messages translates.
@@ -56,7 +57,7 @@ class CannotConnect(psycopg.OperationalError):
 
 
 def parameters(url: str) -> ConnDict:
-    """The user's URL or conninfo, with our defaults for what it and the environment leave out."""
+    """Those of the user's URL or conninfo."""
     try:
         given = conninfo_to_dict(url)
     except (psycopg.ProgrammingError, UnicodeError):
@@ -72,8 +73,21 @@ def parameters(url: str) -> ConnDict:
         raise BadInput(
             "bad host or port", "in a password, write @ as %40 and / as %2F", field="database URL"
         )
-    timeout = os.environ.get("PGCONNECT_TIMEOUT") or _CONNECT_TIMEOUT
-    return {**_DEFAULTS, "connect_timeout": timeout, **given}
+    return given
+
+
+def _completed(given: ConnDict) -> ConnDict:
+    """With what we must know of a service file and the environment, and then with our defaults.
+
+    libpq merges those only as it starts to connect. A bad sslmode stops it right after that.
+    """
+    probe = pq.PGconn.connect_start(make_conninfo("", **given | {"sslmode": "none"}).encode())
+    merged = {each.keyword.decode(): os.fsdecode(each.val) for each in probe.info if each.val}
+    probe.finish()
+    if merged.get("target_session_attrs") == "any" and not os.environ.get("PGTARGETSESSIONATTRS"):
+        del merged["target_session_attrs"]  # libpq's default, and no choice of the user's
+    found = {key: merged[key] for key in (*_WHICH_SERVER, *_DEFAULTS) if key in merged}
+    return {**_DEFAULTS, **found, **given}
 
 
 def without_password(url: str) -> str:
@@ -95,7 +109,8 @@ def connect(
     ignore_closed_home()
     wanted = parameters(url) | {"application_name": name, "client_encoding": "UTF8"}
     wanted |= {key: value for key, value in overrides.items() if value is not None}
-    user_chooses = wanted.get("target_session_attrs") or os.environ.get("PGTARGETSESSIONATTRS")
+    wanted = _completed(wanted)
+    user_chooses = wanted.get("target_session_attrs")
     attempts = conninfo_attempts(wanted)
     several_hosts = len({(attempt.get("host"), attempt.get("port")) for attempt in attempts}) > 1
     refusals: list[Refusal] = []
