@@ -287,19 +287,25 @@ class WorkerPool(Runner):
         return next_occurrence - _WARM_UP_AHEAD
 
     def _work(self) -> None:
+        following = None
         while True:
-            self._perform(self._queue.get())
+            following = self._perform(following or self._queue.get())
 
-    def _perform(self, firing: ClaimedFiring) -> None:
+    def _perform(self, firing: ClaimedFiring) -> ClaimedFiring | None:
+        """Returns this worker's next firing, if it has taken one."""
+        following = None
         if not firing.take_up():
-            return
+            return None
         try:
             action = self.handler.prepare(Firing(firing))
             try:
                 firing.backend_pid = action.backend_pid
                 if not firing.begin():
-                    return
+                    return None
                 result = action.perform()
+                if action.look_ahead:
+                    with suppress(Empty):
+                        action.look_ahead(following := self._queue.get_nowait())
             finally:
                 _release(action)  # before it ends, so that its job's next meets none of its locks
             firing.end("succeeded", None, detail_text(result))
@@ -308,6 +314,7 @@ class WorkerPool(Runner):
                 self._tell_loop(MustWait(firing, error.line))
             else:
                 firing.fail(error)
+        return following
 
 
 def _release(action: Action) -> None:

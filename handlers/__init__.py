@@ -119,6 +119,8 @@ class Action:
     perform: Callable[[], object]  # as `Handler.run`
     release: Callable[[], None] | None = None  # called last, whether it was performed or not
     backend_pid: int | None = None  # the database session that it will run in
+    # Told before `release` which firing its worker takes next, if one is queued. Must not raise.
+    look_ahead: Callable[[ClaimedFiring], None] | None = None
 
 
 class Busy(Exception):

@@ -8,15 +8,17 @@ from functools import partial
 import psycopg
 
 from handlers import Action, Context, Failed, Firing, Handler
+from handlers.framework.firing import ClaimedFiring
 from handlers.transport.connections import Connections
 from handlers.transport.logins import restore_settings
 from handlers.transport.statement_run import StatementRun
 from handlers.transport.supply import Login, Purpose, Use
 from jobs.errors import BadInput
-from jobs.payload import Payload, body_text, read_stored, refuse_unknown, text_at
+from jobs.payload import Payload, body_text, dumps, read_stored, refuse_unknown, text_at
 from sql.session import Rejected, Session, deadline
 from sql.store import statements
 from sql.store.cycle import Upcoming
+from sql.store.statements import Label
 
 ACTION = "execute_sql"
 
@@ -57,14 +59,23 @@ class ExecuteSql(Handler):
     def prepare(self, firing: Firing) -> Action:
         work = self.check(firing.payload)
         use = self._use(work, firing.tenant, firing.allowed)
+        report = None if firing.report is None else dumps(firing.report)
+        label = Label(firing.id, firing.job_name, firing.scheduled_for, report)
+        following: Label | None = None
         session = self._connections.take(use)
 
+        def look_ahead(queued: ClaimedFiring) -> None:
+            nonlocal following
+            following = Label(queued.id, queued.job_name, queued.claim.scheduled_for)
+
         def release() -> None:
-            self._connections.give(use, session, reusable=self._reset(session, firing))
+            self._connections.give(use, session, reusable=self._reset(session, firing, following))
 
         try:
             if use.login:
-                self._check_login(session, use.login.role)
+                self._label_and_check_login(session, label, use.login.role)
+            else:
+                statements.set_label(session, label)
             if work.settings:
                 statements.apply_settings(session, work.settings)
         except Exception as error:
@@ -73,7 +84,7 @@ class ExecuteSql(Handler):
         # A statement can catch a cancellation, and a tenant must not keep a worker that way.
         end_session = partial(self._context.roster.have_ended, session) if use.login else None
         run = StatementRun(session, firing, work.texts, end_session)
-        return Action(run.perform, release, session.backend_pid)
+        return Action(run.perform, release, session.backend_pid, None if use.login else look_ahead)
 
     def _use(self, work: Work, tenant: str | None, allowed: object) -> Use:
         if tenant is None:
@@ -83,9 +94,11 @@ class ExecuteSql(Handler):
         except BadInput as error:
             raise Failed(f"never sent: the tenant's allow for {ACTION}: {error}") from None
 
-    def _check_login(self, session: Session, role: str) -> None:
+    def _label_and_check_login(self, session: Session, label: Label, role: str) -> None:
         """At every firing, so that a REVOKE takes effect at once."""
-        rights = statements.login_rights(session, self._context.installation.role)
+        rights = statements.set_label_and_read_rights(
+            session, label, self._context.installation.role
+        )
         if rights.role != role:
             raise Failed(
                 f"the login as {role} gave a session of another role; "
@@ -97,10 +110,11 @@ class ExecuteSql(Handler):
                 f"an administrator consents with: {rights.grant}"
             )
 
-    def _reset(self, session: Session, firing: Firing) -> bool:
+    def _reset(self, session: Session, firing: Firing, following: Label | None) -> bool:
         """Returns whether the session may be used again."""
         with suppress(psycopg.Error):
-            if statements.reset(session, trusted=firing.tenant is None) and not firing.cancelled:
+            statements.reset(session, trusted=firing.tenant is None, following=following)
+            if not firing.cancelled:
                 restore_settings(self._context, session, deadline())
                 return True
         return False

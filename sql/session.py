@@ -45,7 +45,6 @@ _COPY_OUT = int(pq.ExecStatus.COPY_OUT)
 _ROW = int(pq.ExecStatus.SINGLE_TUPLE)
 _IDLE = int(pq.TransactionStatus.IDLE)
 _WITHOUT_WAITING = 1
-_DISCARD = QUERIES["discard"].encode()
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -111,6 +110,7 @@ class Session:
         self.opened_at = time.monotonic()
         self.backend_pid = self.pgconn.backend_pid
         self.mark = secrets.randbits(_MARK_BITS)  # see `Backend`
+        self.labelled_for: int | None = None  # the firing that its settings tell of
         self.on_close: Callable[[Session], None] | None = None
         self._encoding = "utf-8"
         self._prepared: set[str] = set()
@@ -199,13 +199,15 @@ class Session:
         if failure is not None:
             raise self._error(failure)
 
-    def discard(self) -> bool:
-        """Leave nothing of its past in the session. Returns whether that worked.
+    def run_quickly(self, *queries: Query) -> None:
+        """As `run`, but with no answers, and only keepalives bound its wait.
 
         Every statement pays for this, so it is one call: each hands the interpreter to another
-        thread. Only keepalives bound its wait.
+        thread.
         """
-        return self.pgconn.exec_(_DISCARD).status != _FAILED
+        result = self.pgconn.exec_(b"".join(map(self._statement, queries)))
+        if result.status == _FAILED:
+            raise self._error(result)
 
     def cancelling(
         self, cancelled: Callable[[], object], if_unheeded: Callable[[], None] | None = None
@@ -279,9 +281,8 @@ class Session:
         error = Rejected(text) if is_error else psycopg.OperationalError(text)
         error.sqlstate = sqlstate
         if isinstance(error, Rejected):
-            error.context = (result.error_field(_Field.CONTEXT) or b"")[:RECORD_BYTES].split(b"\n")[
-                0
-            ]
+            context = result.error_field(_Field.CONTEXT) or b""
+            error.context = context[:RECORD_BYTES].partition(b"\n")[0]
         result.clear()  # it may be huge, and the error's traceback keeps it alive
         return error
 

@@ -72,8 +72,30 @@ FROM scheduler.installation;
 SELECT pg_catalog.count(pg_catalog.set_config(key, value, false))
 FROM pg_catalog.json_each_text(%(settings)s);
 
+-- name: label
+-- Not SET, of which pg_stat_statements would keep one entry for each firing. The answer is the first
+-- column, and is JSON.
+SELECT pg_catalog.set_config('scheduler.firing_id', %(firing_id)s, false),
+       pg_catalog.set_config('scheduler.job_name', %(job_name)s, false),
+       pg_catalog.set_config('scheduler.scheduled_for', %(scheduled_for)s, false),
+       pg_catalog.set_config('application_name', %(application_name)s, false);
+
 -- name: discard
 DISCARD ALL;
+
+-- name: discard_in_steps
+-- DISCARD ALL must travel alone, so this is what PostgreSQL defines it as. The first line keeps a
+-- job's default_transaction_deferrable from making it wait.
+SET TRANSACTION NOT DEFERRABLE;
+CLOSE ALL;
+SET SESSION AUTHORIZATION DEFAULT;
+RESET ALL;
+DEALLOCATE ALL;
+UNLISTEN *;
+SELECT pg_catalog.pg_advisory_unlock_all();
+DISCARD PLANS;
+DISCARD TEMP;
+DISCARD SEQUENCES;
 
 -- name: begin
 BEGIN;

@@ -1,12 +1,44 @@
 """What the daemon itself says in a session that runs jobs' statements."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
 from typing import NamedTuple
+
+from psycopg.errors import UntranslatableCharacter
 
 from sql.session import Query, Rejected, Session, WhileWaiting, deadline
 
 # Stops a statement whose daemon was killed.
 _CHECK_FOR_LOST_CLIENT = {"client_connection_check_interval": "1000"}
+# The colon keeps any job's session from passing for one of the daemon's own in 80_guards.sql.
+_APPLICATION = "scheduler: "
+_LONGEST_APPLICATION = 63  # bytes; the server cuts a longer one, with a notice
+
+
+class Label(NamedTuple):
+    """What a statement can read about its firing."""
+
+    firing_id: int
+    job_name: str
+    scheduled_for: datetime
+    report: str | None = None
+
+    def queries(self) -> list[Query]:
+        label = Query(
+            "label",
+            application_name=_in_ascii(_APPLICATION + self.job_name)[:_LONGEST_APPLICATION],
+            job_name=self.job_name,
+            firing_id=str(self.firing_id),
+            scheduled_for=self.scheduled_for.isoformat(),
+        )
+        if self.report is None:
+            return [label]
+        return [label, Query("apply_settings", settings={"scheduler.report": self.report})]
+
+    def in_ascii(self) -> "Label":
+        report = self.report and _in_ascii(self.report)
+        return self._replace(job_name=_in_ascii(self.job_name), report=report)
 
 
 class LoginRights(NamedTuple):
@@ -32,24 +64,56 @@ def set_up_behind_pooler(
     session: Session, settings: Mapping[str, str], while_waiting: WhileWaiting
 ) -> None:
     """In place of start-up options: PgBouncer refuses some, and DISCARD ALL undoes the rest."""
-    ours = {"application_name": session.name, "client_encoding": "UTF8", **settings}
+    ours = {"client_encoding": "UTF8", **settings}
+    if session.labelled_for is None:
+        ours["application_name"] = session.name
     session.run([Query("apply_settings", settings=ours), session.marking()], while_waiting)
 
 
-def login_rights(session: Session, daemons_role: str) -> LoginRights:
+def set_label(session: Session, label: Label) -> None:
+    """In a session of the daemon's own role. As a rule, `reset` has done it in a burst."""
+    if session.labelled_for != label.firing_id or label.report:
+        _send_label(label, lambda queries: session.run_quickly(*queries))
+
+
+def set_label_and_read_rights(session: Session, label: Label, daemons_role: str) -> LoginRights:
+    """In a session of a tenant's role."""
     rights = Query("login_rights", daemons_role=daemons_role)
-    session.run([Query("own_search_path"), rights], deadline())
+    first = [Query("own_search_path"), rights]
+    _send_label(label, lambda queries: session.run(first + queries, deadline()))
     return LoginRights(**rights.answer)
 
 
-def reset(session: Session, *, trusted: bool) -> bool:
-    """Leave nothing of its past in the session. Returns whether that worked.
+def reset(session: Session, *, trusted: bool, following: Label | None) -> None:
+    """Leave nothing of its past in the session, or raise.
 
     A statement can make this wait, so only a trusted one gets the quick way, with no time limit.
+    That way also labels it for the firing that is likely to follow, which spares a round trip.
     """
+    session.labelled_for = None
     if session.in_transaction():
         session.ask(Query("rollback"), deadline())
-    if trusted:
-        return session.discard()
-    session.ask(Query("discard"), deadline())
-    return True
+    if not trusted:
+        session.ask(Query("discard"), deadline())
+        return
+    # The text is read in whichever client_encoding the last statement has left.
+    if following and following.job_name.isascii():
+        with suppress(Rejected):
+            session.run_quickly(Query("discard_in_steps"), *following.queries())
+            session.labelled_for = following.firing_id
+            return
+    session.run_quickly(Query("discard"))
+
+
+def _send_label(label: Label, send: Callable[[list[Query]], None]) -> None:
+    """Only the server knows which characters its database's encoding lacks."""
+    try:
+        send(label.queries())
+    except Rejected as error:
+        if error.sqlstate != UntranslatableCharacter.sqlstate:
+            raise
+        send(label.in_ascii().queries())
+
+
+def _in_ascii(text: str) -> str:
+    return text.encode("ascii", "replace").decode()
