@@ -6,6 +6,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Collection, Mapping
+from functools import cache
 from types import ModuleType
 
 import handlers
@@ -37,6 +38,9 @@ class ModuleHandler(Handler):
 
 
 def cannot_perform(action: str, known: Collection[str]) -> str:
+    switches = {module.ACTION: _switch(module) for module in _built_in()}
+    if switch := switches.get(action):
+        return f"the scheduler cannot perform action type {action!r} unless {switch} is set"
     parts = [
         f"the scheduler cannot perform action type {action!r}",
         f"it can perform {', '.join(sorted(known))}",
@@ -46,11 +50,12 @@ def cannot_perform(action: str, known: Collection[str]) -> str:
 
 
 def load(env: Mapping[str, str]) -> dict[str, Handler | BatchHandler]:
-    """Every handler, by action type. A module in this package that has ACTION is built in."""
-    modules = []
-    for found in pkgutil.iter_modules(handlers.__path__, "handlers."):
-        if hasattr(module := importlib.import_module(found.name), "ACTION"):
-            modules.append((found.name, module))
+    """Every handler that is turned on, by action type."""
+    modules = [
+        (module.__name__, module)
+        for module in _built_in()
+        if not (switch := _switch(module)) or env.get(switch, "").strip()
+    ]
     named = [name.strip() for name in env.get(_SETTING, "").split(",")]
     modules += [(name, _import(name)) for name in named if name]
     registry: dict[str, Handler | BatchHandler] = {}
@@ -67,6 +72,19 @@ def load(env: Mapping[str, str]) -> dict[str, Handler | BatchHandler]:
             )
         registry[action], sources[action] = _handler(name, module), name
     return registry
+
+
+@cache
+def _built_in() -> list[ModuleType]:
+    """The modules of this package that have ACTION."""
+    found = pkgutil.iter_modules(handlers.__path__, "handlers.")
+    modules = [importlib.import_module(each.name) for each in found]
+    return [module for module in modules if hasattr(module, "ACTION")]
+
+
+def _switch(module: ModuleType) -> str | None:
+    """The setting without which a built-in handler is off, if it has one."""
+    return getattr(module, "ENABLED_BY", None)
 
 
 def _handler(name: str, module: ModuleType) -> Handler | BatchHandler:

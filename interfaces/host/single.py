@@ -28,6 +28,7 @@ def sources() -> dict[str, bytes]:
     paths["__main__.py"] = paths.pop("interfaces/host/bootstrap.py")
     del paths["interfaces/host/single.py"]
     paths |= {f"examples/{name}": ROOT / "examples" / name for name in EXAMPLES}
+    paths |= {f"examples/commands/{p.name}": p for p in ROOT.glob("examples/commands/*")}
     for library in LIBRARIES:
         for file in files(library) or ():
             if not LEFT_OUT & {*file.parts}:

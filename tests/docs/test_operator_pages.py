@@ -95,9 +95,10 @@ def test_the_readmes_job_does_its_work(app, tmp_path):
 
 
 @pytest.fixture
-def recipes(app, start):
+def recipes(app, start, tmp_path):
     start(app)
-    scheduler(app, "apply", "-", input="".join(blocks("recipes", "toml")))
+    jobs = "".join(blocks("recipes", "toml"))
+    scheduler(app, "apply", "-", input=jobs, SCHEDULER_COMMANDS=tmp_path)
     yield app
     assert not app.rows("SELECT * FROM scheduler.firings WHERE warnings > 0")
 
@@ -120,6 +121,19 @@ def test_the_reindex_recipe_clears_up_after_an_interrupted_one(recipes):
     [after] = recipes.rows(indexes)
     assert after.indisvalid
     assert after.indexrelid != before.indexrelid
+
+
+def test_the_recipe_for_today(recipes):
+    recipes.owner.execute(
+        "CREATE TABLE all_events PARTITION OF events DEFAULT;"
+        "INSERT INTO events SELECT at, 'hourly'"
+        " FROM generate_series(timestamptz '2020-01-01 14:00Z', '2020-01-01 17:00Z', '1 hour') at"
+    )
+    firing = recipes.value(
+        "SELECT scheduler.fire('daily-total', scheduled_for => '2020-01-02 15:05Z')"
+    )
+    assert recipes.outcome(firing).status == "succeeded"
+    assert recipes.rows("SELECT day::text, events FROM event_totals") == [("2020-01-02", 3)]
 
 
 def test_the_partition_recipe(recipes):

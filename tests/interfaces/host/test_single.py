@@ -19,6 +19,7 @@ from scheduler import VERSION
 from tests.support.manual import example, follow, terminal
 from tests.support.nats_client import NatsClient
 from tests.support.processes import alive, descendants
+from tests.support.scripts import put_script
 from tests.support.servers import ROOT, Postgres, clean_env, wait_for
 
 
@@ -96,6 +97,7 @@ def test_it_fires_every_action_after_being_overwritten(single, db, nats, start, 
         command=[sys.executable, "-I", "-S", single, "run"],
         NATS_URL=nats.url,
         SCHEDULER_HANDLERS=handler,
+        SCHEDULER_COMMANDS=put_script(tmp_path, "hello", "true").parent,
         PYTHONTZPATH="",  # as on a host with no zone files
     )
     single.write_bytes(b"another version, half copied")
@@ -106,6 +108,7 @@ def test_it_fires_every_action_after_being_overwritten(single, db, nats, start, 
         for action, payload in (
             ("execute_sql", {"statement": "CREATE TABLE made ()"}),
             ("send_mq_message", {"queue": "orders", "message_type": "t", "body": "queued"}),
+            ("run_command", {"command": "hello"}),
             ("nats_publish", {"subject": "call", "body": "told"}),
             ("nats_publish", {"subject": "call", "body": "asked", "receiver": "r"}),
         ):
