@@ -80,6 +80,9 @@ class Roster:
 
     def _leave(self, session: Session) -> None:
         with self._changed:
-            self._backends.pop(session, None)
+            backend = self._backends.pop(session, None)
             self._to_end.pop(session, None)
+            # Before its firing is recorded, and gives its place to the next.
+            if backend and session.may_be_at_work():
+                self._to_end[session] = backend
             self._unstored.discard(session)

@@ -240,6 +240,11 @@ class Session:
     def in_transaction(self) -> bool:
         return self.pgconn.transaction_status != _IDLE
 
+    def may_be_at_work(self) -> bool:
+        """Whether an answer is still owed, or was lost with the connection."""
+        status = pq.TransactionStatus
+        return self.pgconn.transaction_status in (status.ACTIVE, status.UNKNOWN)
+
     def is_sound(self) -> bool:
         """Whether an idle connection may be used: one that died has something to read."""
         return not self._poll.poll(0)

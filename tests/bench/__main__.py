@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.bench import bursts, punctuality, scale, tenants
+from tests.bench import bursts, night, punctuality, scale, tenants
 from tests.bench.testbed import Testbed, hardware
 
 PARTS = {
@@ -15,6 +15,8 @@ PARTS = {
     "scale": scale.large_tables,
     "tenants": tenants.bursts,
     "members": tenants.commands,
+    "groups": night.groups,
+    "spread": night.spread,
     "queue": scale.full_queue,
     "sustained": punctuality.sustained,
 }

@@ -11,10 +11,11 @@ SUBJECT = "bench.sink"
 
 
 class Sink:
-    def __init__(self, nats):
-        self.seen = multiprocessing.Array("d", 2, lock=False)
+    def __init__(self, nats, subject=SUBJECT, seconds_each=0):
+        self.seen = multiprocessing.Array("d", 3, lock=False)
         ready = multiprocessing.Event()
-        self.process = multiprocessing.Process(target=_serve, args=(nats.port, self.seen, ready))
+        arguments = nats.port, subject, seconds_each, self.seen, ready
+        self.process = multiprocessing.Process(target=_serve, args=arguments)
         self.process.start()
         assert ready.wait(30)
 
@@ -23,18 +24,22 @@ class Sink:
         self.process.join()
 
     def reset(self):
-        self.seen[0] = self.seen[1] = 0
+        self.seen[:] = 0, 0, 0
+
+    def busy_seconds(self):
+        """What `seconds_each` has added up to."""
+        return self.seen[2]
 
     def effects(self):
         """How many messages came, and when the last one did."""
         return int(self.seen[0]), self.seen[1]
 
 
-def _serve(port, seen, ready):
+def _serve(port, subject, seconds_each, seen, ready):
     server = socket.create_connection(("127.0.0.1", port))
     server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server.sendall(b'CONNECT {"verbose":false,"headers":true}\r\n')
-    server.sendall(f"SUB {SUBJECT} 1\r\nPING\r\n".encode())
+    server.sendall(f"SUB {subject} 1\r\nPING\r\n".encode())
     data = b""
     while chunk := server.recv(1 << 20):
         data, at, count, answers = data + chunk, 0, 0, []
@@ -47,6 +52,11 @@ def _serve(port, seen, ready):
                 count += 1
                 if words[3].startswith(b"_INBOX"):
                     answers.append(b"PUB %s 2\r\n{}\r\n" % words[3])
+                if seconds_each:
+                    began = time.time()
+                    time.sleep(seconds_each)
+                    server.sendall(answers.pop())
+                    seen[2] += time.time() - began
             elif words[0] == b"PING":
                 answers.append(b"PONG\r\n")
             elif words[0] == b"PONG":

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 # What each status promises about the number of effects.
 PROMISED = {"succeeded": {1}, "failed": {0}, "skipped": {0}, "unknown": {0, 1}}
-KINDS = ("doubled", "false", "left running", "unexplained gap", "deadlock")
+KINDS = ("doubled", "false", "left running", "unexplained gap", "deadlock", "crowded")
 
 
 class Record(NamedTuple):
@@ -36,6 +36,16 @@ def attribute(records, stamps):
         if surplus and earlier.status == "unknown" and not effects[earlier.id]:
             effects.update({earlier.id: 1, later.id: -1})
     return effects
+
+
+def crowded(turns, limit):
+    """The turns, each (began, ended), that began while `limit` others were at work."""
+    at_work = []
+    for began, ended in sorted(turns):
+        at_work = [other for other in at_work if other > began]
+        if len(at_work) >= limit:
+            yield began, ended
+        at_work.append(ended)
 
 
 def audit(records, effects, outages, span):

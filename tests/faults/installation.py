@@ -22,9 +22,17 @@ authorization { users: [
 _EFFECTS = """
 CREATE FUNCTION stamp() RETURNS bigint RETURN pg_sequence_last_value('scheduler.firing_id');
 CREATE TABLE effect (job text, stamp bigint DEFAULT stamp());
+-- A sequence tells the order, since the clock is stepped.
+CREATE SEQUENCE tick;
+CREATE TABLE turn (began bigint, ended bigint);
+CREATE FUNCTION take_turn() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE began bigint := nextval('tick');
+BEGIN PERFORM pg_sleep(0.1); INSERT INTO turn VALUES (began, nextval('tick')); END $$;
 ALTER TABLE scheduler_mq.message ADD stamp bigint DEFAULT stamp();
 SELECT scheduler_mq.create_queue('soak');
 """
+GROUP_LIMIT = 2
+_FEWEST_JOBS = {"grouped": 4 * GROUP_LIMIT}
 # As a superuser. A cancel that lands in a slow commit is raised after it, since that is logged.
 _NEIGHBOURS = """
 CREATE PUBLICATION everything FOR ALL TABLES;
@@ -37,6 +45,7 @@ _SQL, _QUEUE, _PUBLISH = "execute_sql", "send_mq_message", "nats_publish"
 # Each kind of job: its share in a thousand (one job at least), its action and its payload.
 KINDS = {
     "statement": (100, _SQL, {"statement": _INSERT}),
+    "grouped": (0, _SQL, {"statement": _INSERT + "SELECT take_turn()"}),
     "slow": (0, _SQL, {"statement": _INSERT + "SELECT pg_sleep(0.7)"}),
     "timeout": (0, _SQL, {"statement": _INSERT + "SELECT pg_sleep(0.29)"}),
     "in-commit": (0, _SQL, {"statement": _INSERT + "SELECT slow_commit(), pg_sleep(0.25)"}),
@@ -56,8 +65,14 @@ KINDS = {
     "probe": (10, "probe", {"file": "FILE"}),
     "no-handler": (2, "none", {}),
 }
-_TIMEOUTS = {"timeout": 0.3, "in-commit": 0.3, "unanswered": 0.5, "unheard": 0.5}
-_STAMPED = ("statement", "slow", "timeout", "in-commit", "failing", "rejected", "queue", "no-queue")
+_FIELDS = {
+    "timeout": {"timeout": 0.3},
+    "in-commit": {"timeout": 0.3},
+    "unanswered": {"timeout": 0.5},
+    "unheard": {"timeout": 0.5},
+    "grouped": {"concurrency_group": "soak"},
+}
+_STAMPED = {kind for kind in KINDS if KINDS[kind][1] == _SQL} | {"queue", "no-queue"}
 
 
 class Installation(ExitStack):
@@ -81,6 +96,7 @@ class Installation(ExitStack):
         self.file = self.nats.dir / "probed"
         self.file.touch()
         self.db.rows(_EFFECTS)
+        self.db.rows("SELECT scheduler.put_group('soak', %s)", GROUP_LIMIT)
         self.postgres.admin(_NEIGHBOURS, database=self.db.name)
         self._listen()
         # The shortest window there is: the stream would hide a repeat inside it.
@@ -91,9 +107,10 @@ class Installation(ExitStack):
         wait_for(lambda: all(map(self.db.has_daemon, self.daemons)), 60, "the daemons")
         with self.db.conn.transaction():
             for kind, (share, action, payload) in KINDS.items():
-                for name in (f"{kind}.{n}" for n in range(max(1, size * share // 1000))):
+                jobs = max(_FEWEST_JOBS.get(kind, 1), size * share // 1000)
+                for name in (f"{kind}.{n}" for n in range(jobs)):
                     text = json.dumps(payload).replace("NAME", name).replace("FILE", str(self.file))
-                    self.db.put(name, action, text, "@every 1s", timeout=_TIMEOUTS.get(kind))
+                    self.db.put(name, action, text, "@every 1s", **_FIELDS.get(kind, {}))
                     self.jobs.append(name)
 
     def new_daemon(self):

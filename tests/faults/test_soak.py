@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.faults.audit import Record, attribute, audit
+from tests.faults.audit import Record, attribute, audit, crowded
 from tests.faults.chaos import FAULTS
 from tests.support.servers import ROOT
 
@@ -61,6 +61,11 @@ CAUGHT_UP = [Record(1, "failed", 1, 1), Record(2, "failed", 5, 2)]
 )
 def test_the_audit_knows_each_broken_promise(records, effects, outages, last, found):
     assert [kind for kind, _ in audit(records, effects, outages, (1, last))] == found
+
+
+def test_the_audit_finds_a_turn_beyond_the_limit():
+    turns = [(1, 4), (2, 7), (5, 9), (6, 8), (10, 11)]
+    assert (list(crowded(turns, 2)), list(crowded(turns, 3))) == ([(6, 8)], [])
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,17 @@ from psycopg import errors
 from tests.faults.watch import SHORT
 from tests.support.command import scheduler
 from tests.support.nats_client import NatsClient
+from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
-from tests.support.staging import AT_THE_GATE, first_outcome, gate, prompt, soon, until_state
+from tests.support.staging import (
+    AT_THE_GATE,
+    blocked,
+    first_outcome,
+    gate,
+    prompt,
+    soon,
+    until_state,
+)
 from tests.support.tenants import log_in, new_role, put_tenant
 
 MOST_AT_ONCE = """
@@ -64,7 +73,6 @@ def test_they_wait_oldest_first_with_no_record_no_timeout_and_not_overdue(db, st
         assert (db.status("c").state, db.status("c").waiting_from) == ("waiting", None)
         assert db.rows("SELECT job_name FROM scheduler.firings") == [("holder",)]
         assert db.rows("TABLE scheduler.groups") == [("g", 1, 4, 1, None)]
-        db.rows("UPDATE scheduler.request SET requested_at = requested_at - interval '1 ms'")
         assert scheduler(db, "check", "--overdue", "1ms").returncode == 0
     wait_for(lambda: count(db, "succeeded") == 4)
     order = db.rows("SELECT job_name FROM scheduler.firings ORDER BY started_at")
@@ -125,6 +133,20 @@ def test_a_killed_daemons_place_is_freed_with_its_record(db, start):
         record = db.outcome(waiting)
     assert (db.firing(holder).status, record.status) == ("unknown", "succeeded")
     assert record.started_at >= db.firing(holder).ended_at
+
+
+def test_a_statement_that_lost_its_connection_is_ended_before_its_place_is_given_away(db, start):
+    deaf = f"SET client_connection_check_interval = 0; {AT_THE_GATE}"
+    db.put_sql("next", "SELECT 1", concurrency_group="g")
+    with Proxy(db.postgres.port) as proxy, gate(db):
+        start(db, proxy.url(db.url))
+        holder = hold_the_place(db, deaf)
+        wait_for(lambda: blocked(db))
+        waiting = db.fire("next")
+        until_state(db, "next", "waiting")
+        proxy.cut()
+        assert (db.outcome(holder).status, db.outcome(waiting).status) == ("unknown", "succeeded")
+        wait_for(lambda: not blocked(db), 5)
 
 
 def test_a_tenants_groups_are_its_own(db, start):
