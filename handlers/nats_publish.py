@@ -35,6 +35,7 @@ def check_receiver(receiver: str) -> None:
 class NatsPublish(LimitedHandler):
     timeout = 5.0
     allow_key = "subjects"
+    destination_key = "subject"
 
     def check(self, payload: Payload) -> None:
         if "body" in payload:
@@ -66,6 +67,7 @@ class NatsPublish(LimitedHandler):
         raise self.outside(payload["subject"])
 
     def open(self, context: Context) -> None:
+        super().open(context)
         self._context = context
         self._bridge = context.shared(Bridge)
         self._signing = SigningSender(context)

@@ -22,6 +22,8 @@ class SendMqMessage(LimitedHandler):
     timeout = 5.0
     confirms_within = 2.0
     allow_key = "queues"
+    destination_key = "queue"
+    before_subject = _JETSTREAM
 
     def check(self, payload: Payload) -> QueueMessage:
         refuse_unknown(payload, _KEYS)
@@ -60,6 +62,7 @@ class SendMqMessage(LimitedHandler):
         raise self.outside(wanted)
 
     def open(self, context: Context) -> None:
+        super().open(context)
         self._context = context
         self._bridge = context.shared(Bridge)
         self._built_in = QueueWriter(context)

@@ -44,7 +44,7 @@ class Bridge:
         if seeds:
             self._loop = asyncio.new_event_loop()
             self._work = asyncio.Event()
-            self._replies = Replies(self._loop)
+            self._replies = Replies(self._loop, nats_settings.inbox_prefix(context.settings.env))
             self._cluster = Cluster(seeds, self._new_link)
             spawn("nats", self._loop.run_until_complete, self._stay_connected())
 

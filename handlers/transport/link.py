@@ -58,7 +58,8 @@ class Link:
         )
         await self._subscribe()
         info = self._client.info
-        if "cluster" in info and "connect_urls" not in info and self._is_encrypted():
+        greeted_before_tls = self._is_encrypted() and not self.server.starts_with_tls()
+        if "cluster" in info and "connect_urls" not in info and greeted_before_tls:
             with suppress(OSError, ValueError):  # this link is good without them
                 addresses = greeted_addresses(self.server.url)
                 info.setdefault(
@@ -169,9 +170,8 @@ class Link:
         if size > limit:  # the server would close the connection, with everyone's messages on it
             firing.end("failed", f"never sent: {size} bytes with headers; max_payload is {limit}")
         elif self._inbox_denied and message.read_reply:
-            firing.end(
-                "failed", "never sent: this NATS user may not subscribe to _INBOX.> for replies"
-            )
+            denial = f"this NATS user may not subscribe to {self._replies.prefix}.> for replies"
+            firing.end("failed", f"never sent: {denial}")
         firing.on_cancel = self._replies.give_up
         return firing.begin()
 

@@ -1,8 +1,14 @@
-"""The NATS_* settings, as arguments for nats-py's connect()."""
+"""The NATS_* settings, as arguments for nats-py's connect().
 
-import importlib.util
+No error quotes a value: even where a file's name is wanted, it may be the secret itself.
+"""
+
+import base64
+import binascii
+import importlib
 import re
 import ssl
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +17,23 @@ from urllib.parse import unquote, urlsplit
 
 from jobs.errors import BadInput
 
+DEFAULT_INBOX_PREFIX = "_INBOX"
+
 _DEFAULT_PORT = 4222
 _ADDRESS = re.compile(r"([\w.-]+|\[[\w:.%]+\]):\d+")
+_USER_SEED = re.compile(rb"^[ \t]*(SU[A-Z2-7]{56})\s*$", re.MULTILINE)
+_CHECKSUM_BYTES = 2
+_LONGEST_LOGIN_FILE = 1024 * 1024
+# A token may go with a key, for a server's auth callout.
+_CONFLICTS = (
+    ("NATS_TOKEN", "NATS_USER"),
+    ("NATS_NKEY", "NATS_USER"),
+    ("NATS_NKEY", "NATS_CREDS"),
+)
+# An inbox shares a protocol line, of 4,096 bytes at most, with the longest subject.
+_LONGEST_INBOX_PREFIX = 256
+_INBOX_PREFIX = re.compile(r"[^.*> ]+(\.[^.*> ]+)*")
+_SERVERS_OWN_PREFIXES = ("$", "_R_.", "_GR_.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +47,11 @@ class Server:
         return f"{self.scheme}://{self.address}"
 
     def asks_for_tls(self) -> bool:
-        return self.scheme == "tls" or "tls" in self.options
+        return self.scheme == "tls" or "tls" in self.options or self.starts_with_tls()
+
+    def starts_with_tls(self) -> bool:
+        """Whether the handshake comes before the server's greeting."""
+        return "tls_handshake_first" in self.options
 
     def peers(self, addresses: list[str], *, encrypted: bool) -> list["Server"]:
         """The servers that this one names.
@@ -40,13 +65,30 @@ class Server:
 
 
 def servers(env: Mapping[str, str]) -> list[Server]:
-    """Those of NATS_URL. No error quotes a URL: it may hold a password."""
+    """Those of NATS_URL."""
     urls = [url.strip() for url in env.get("NATS_URL", "").split(",") if url.strip()]
-    shared = _login(env) | _tls(env) if urls else {}
-    return [_server(url, shared) for url in urls]
+    shared = _login(env) | _tls(env) | _tls_first(env) if urls else {}
+    return [_server(url, shared, env) for url in urls]
 
 
-def _server(url: str, shared: dict[str, Any]) -> Server:
+def inbox_prefix(env: Mapping[str, str]) -> str:
+    """The first words of each address at which the daemon takes replies."""
+    setting = "NATS_INBOX_PREFIX"
+    prefix = env.get(setting, "").strip() or DEFAULT_INBOX_PREFIX
+    if not _INBOX_PREFIX.fullmatch(prefix) or not prefix.isprintable():
+        raise BadInput(
+            "join words with single dots, without spaces, wildcards or a last dot, "
+            "as in _INBOX_scheduler",
+            field=setting,
+        )
+    if len(prefix.encode()) > _LONGEST_INBOX_PREFIX:
+        raise BadInput(f"may have {_LONGEST_INBOX_PREFIX} bytes at most", field=setting)
+    if f"{prefix}.".startswith(_SERVERS_OWN_PREFIXES):
+        raise BadInput("NATS keeps $..., _R_ and _GR_ for itself", field=setting)
+    return prefix
+
+
+def _server(url: str, shared: dict[str, Any], env: Mapping[str, str]) -> Server:
     try:
         parts = urlsplit(url if "://" in url else f"nats://{url}")
         port = parts.port or _DEFAULT_PORT
@@ -61,6 +103,9 @@ def _server(url: str, shared: dict[str, Any]) -> Server:
         )
     host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
     login = _user(unquote(parts.username or ""), unquote(parts.password or ""))
+    for setting in ("NATS_TOKEN", "NATS_NKEY"):
+        if login and env.get(setting):
+            raise BadInput("NATS_URL holds a login too", "keep one of them", field=setting)
     return Server(parts.scheme, f"{host}:{port}", shared | login)
 
 
@@ -74,23 +119,68 @@ def _user(user: str, password: str) -> dict[str, Any]:
 
 
 def _login(env: Mapping[str, str]) -> dict[str, Any]:
+    for setting, other in _CONFLICTS:
+        if env.get(setting) and env.get(other):
+            raise BadInput(f"{other} is set too", "keep one of them", field=setting)
     if env.get("NATS_PASSWORD") and not env.get("NATS_USER"):
         raise BadInput("set NATS_USER too", field="NATS_PASSWORD")
     login = _user(env.get("NATS_USER", ""), env.get("NATS_PASSWORD", ""))
+    if token := env.get("NATS_TOKEN"):
+        login["token"] = token
+    if path := env.get("NATS_NKEY"):
+        login["nkeys_seed_str"] = _user_seed("NATS_NKEY", _read("NATS_NKEY", path))
+        _require_nkeys("NATS_NKEY")
     if path := env.get("NATS_CREDS"):
-        try:
-            creds = Path(path).read_bytes()
-        except OSError as error:
-            raise BadInput(f"cannot read {path}: {error.strerror}", field="NATS_CREDS") from None
+        creds = _read("NATS_CREDS", path)
         # nats-py would look for a missing part for ever.
         if b"BEGIN NATS USER JWT" not in creds or b"BEGIN USER NKEY SEED" not in creds:
-            raise BadInput(f"{path} must hold both a user JWT and its seed", field="NATS_CREDS")
-        if not importlib.util.find_spec("nkeys"):
-            raise BadInput(
-                "needs the nkeys package", "install the 'nkeys' extra", field="NATS_CREDS"
-            )
+            raise BadInput("the file must hold both a user JWT and its seed", field="NATS_CREDS")
+        _user_seed("NATS_CREDS", creds)
+        _require_nkeys("NATS_CREDS")
         login["user_credentials"] = path
     return login
+
+
+def _read(setting: str, path: str) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(_LONGEST_LOGIN_FILE)
+    except OSError as error:
+        problem = f"cannot read the file: {error.strerror}"
+        raise BadInput(problem, "give a file's name, not its contents", field=setting) from None
+
+
+def _user_seed(setting: str, contents: bytes) -> str:
+    """As in the nats tool, other lines may surround it. nkeys would not notice a wrong letter."""
+    found = _USER_SEED.search(contents)
+    if not found:
+        raise BadInput(
+            "the file holds no user's seed: a line of 58 characters that starts with SU",
+            field=setting,
+        )
+    raw = base64.b32decode(found[1] + b"======")
+    key, checksum = raw[:-_CHECKSUM_BYTES], raw[-_CHECKSUM_BYTES:]
+    if binascii.crc_hqx(key, 0) != int.from_bytes(checksum, "little"):
+        raise BadInput("the seed in the file is damaged: its checksum is wrong", field=setting)
+    return found[1].decode()
+
+
+def _require_nkeys(setting: str) -> None:
+    try:
+        importlib.import_module("nkeys")
+    except ImportError as error:
+        raise BadInput(
+            f"needs the nkeys package ({error})",
+            f"install it for {sys.executable}: neither the single file nor a plain install has it",
+            field=setting,
+        ) from None
+
+
+def _tls_first(env: Mapping[str, str]) -> dict[str, Any]:
+    wanted = env.get("NATS_TLS_FIRST", "").strip().lower()
+    if wanted not in ("", "true", "1", "false", "0"):
+        raise BadInput("must be true, false, 1 or 0", field="NATS_TLS_FIRST")
+    return {"tls_handshake_first": True} if wanted in ("true", "1") else {}
 
 
 def _tls(env: Mapping[str, str]) -> dict[str, Any]:

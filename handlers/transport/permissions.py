@@ -3,7 +3,8 @@
 import re
 from functools import lru_cache
 
-from handlers import BatchHandler, Failed, Firing
+from handlers import BatchHandler, Context, Failed, Firing
+from handlers.transport.nats_settings import DEFAULT_INBOX_PREFIX, inbox_prefix
 from jobs.errors import QUOTED_NAME, BadInput
 from jobs.payload import Payload, read_stored
 
@@ -16,9 +17,14 @@ class LimitedHandler(BatchHandler):
     """One whose value of `allow` lists destinations, as in {"subjects": ["billing.>"]}."""
 
     allow_key: str
+    destination_key: str  # of the payload
+    before_subject = ""  # what a destination on NATS starts with
 
     def __init__(self) -> None:
         self._remembered = lru_cache(_REMEMBERED_VALUES)(self._read)
+
+    def open(self, context: Context) -> None:
+        self._inboxes = f"{self.before_subject}{inbox_prefix(context.settings.env)}."
 
     def check_destination(self, destination: str) -> None:
         """Raise BadInput if this entry of the list is malformed."""
@@ -45,7 +51,10 @@ class LimitedHandler(BatchHandler):
     def enforce(self, firing: Firing) -> None:
         """For a tenant's firing, whose payload has passed `check`."""
         try:
-            self.check_within(firing.payload, self._remembered(firing.allowed_text))
+            destinations = self._remembered(firing.allowed_text)
+            self.check_within(firing.payload, destinations)
+            if firing.payload[self.destination_key].startswith(self._inboxes):
+                self._check_inbox(firing.payload, destinations)
         except BadInput as refusal:
             raise Failed(f"never sent: {refusal}") from None
 
@@ -54,6 +63,17 @@ class LimitedHandler(BatchHandler):
             f"{wanted[:QUOTED_NAME]!r} is not among the tenant's {self.allow_key}",
             "`scheduler tenant list` shows them",
         )
+
+    def _check_inbox(self, payload: Payload, destinations: list[str]) -> None:
+        """A message to an inbox passes for a reply. No prefix may open that to more tenants."""
+        wanted = payload[self.destination_key]
+        usual = f"{self.before_subject}{DEFAULT_INBOX_PREFIX}.{wanted.removeprefix(self._inboxes)}"
+        try:
+            self.check_within(payload | {self.destination_key: usual}, destinations)
+        except BadInput:
+            raise BadInput(
+                f"{wanted[:QUOTED_NAME]!r} is under NATS_INBOX_PREFIX, where daemons take replies"
+            ) from None
 
     def _read(self, allowed_text: str) -> list[str]:
         return self._destinations(read_stored(allowed_text))

@@ -33,9 +33,9 @@ class Asking:
 class Replies:
     """It belongs to the bridge's thread, but for `give_up`."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self.inbox = f"_INBOX.{token_hex(11)}."
+    def __init__(self, loop: asyncio.AbstractEventLoop, prefix: str) -> None:
+        self._loop, self.prefix = loop, prefix
+        self.inbox = f"{prefix}.{token_hex(11)}."
         # Both by reply address.
         self._awaited: dict[str, _Awaited] = {}
         self._asked: dict[str, Asking] = {}

@@ -91,7 +91,8 @@ class Access(NamedTuple):
                 "sslmode=disable gssencmode=disable channel_binding=disable"
             ),
             "NATS_URL": f"nats://scheduler:{self.nats_password}@127.0.0.1:{self.nats_port}",
-            **{f"NATS_{name}": "" for name in ("USER", "PASSWORD", "CREDS", "CA", "CERT", "KEY")},
+            **{f"NATS_{name}": "" for name in ("USER", "PASSWORD", "TOKEN", "NKEY", "CREDS")},
+            **{f"NATS_{name}": "" for name in ("CA", "CERT", "KEY", "TLS_FIRST", "INBOX_PREFIX")},
         }
 
 

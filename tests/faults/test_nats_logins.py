@@ -1,28 +1,31 @@
-"""Passwords, tokens, TLS and creds files. A login that is refused says why and shows no secret."""
+"""Passwords, tokens, keys, TLS and inboxes. A refused login says why and shows no secret."""
 
-import base64
-import binascii
-import hashlib
-import json
-import os
+import ssl
 import subprocess
-import time
 
 import nkeys
 import pytest
 
-from tests.support.servers import Nats
+from tests.support.nats_client import NatsClient
+from tests.support.nats_identity import Identity
+from tests.support.proxy import TlsRelay
+from tests.support.scripts import put_script
+from tests.support.servers import Daemon, Nats
 
 SECRET = "s3cr@t/:,x"
 ENCODED = "s3cr%40t%2F%3A%2Cx"
+USER = Identity(nkeys.PREFIX_BYTE_USER)
+SEED = USER.seed.decode()
+WITH_NKEY = f"authorization {{ users: [{{nkey: {USER.key}}}] }}"
 
 
-def notify(db, start, **env):
+def notify(db, start, secret="s3cr", **env):
     daemon = start(db, **env)
     record = db.once("nats_publish", {"subject": "t"})
-    assert daemon.stop() == 0
-    told = daemon.log + str(record) + str(db.rows("SELECT * FROM scheduler.daemons"))
-    assert "s3cr" not in told and "Traceback" not in told
+    daemons = db.rows("SELECT * FROM scheduler.daemons")  # a stop deletes its row
+    assert daemons and daemon.stop() == 0
+    told = daemon.log + str(record) + str(daemons)
+    assert secret not in told and "Traceback" not in told
     return record
 
 
@@ -40,6 +43,35 @@ def test_token(db, start):
     with Nats(f'authorization {{ token: "{SECRET}" }}') as nats:
         url = nats.url.replace("//", f"//{ENCODED}@")
         assert notify(db, start, NATS_URL=url).status == "succeeded"
+        assert notify(db, start, NATS_URL=nats.url, NATS_TOKEN=SECRET).status == "succeeded"
+        wrong = notify(db, start, NATS_URL=nats.url, NATS_TOKEN=SECRET + "x")
+        assert wrong.status == "failed" and "authorization violation" in wrong.error.lower()
+
+
+def test_nkey(db, start, tmp_path):
+    stranger = Identity(nkeys.PREFIX_BYTE_USER).seed.decode()
+
+    def with_file(text, seed):
+        (file := tmp_path / "d.nk").write_text(text)
+        return notify(db, start, seed[:20], NATS_URL=nats.url, NATS_NKEY=file)
+
+    with Nats(WITH_NKEY) as nats:
+        framed = f"-----BEGIN USER NKEY SEED-----\r\n{SEED}\r\n------END USER NKEY SEED------\r\n"
+        for text in (SEED, f"{SEED}\n{USER.key}\n", framed):
+            assert with_file(text, SEED).status == "succeeded"
+        wrong = with_file(stranger, stranger)
+        assert wrong.status == "failed" and "authorization violation" in wrong.error.lower()
+
+
+def test_a_shell_command_is_given_no_login(db, start, tmp_path):
+    (file := tmp_path / "d.nk").write_text(SEED)
+    put_script(tmp_path, "show", "env")
+    with Nats(WITH_NKEY) as nats:
+        start(db, NATS_URL=nats.url, NATS_NKEY=file, NATS_TOKEN=SECRET, SCHEDULER_COMMANDS=tmp_path)
+        assert db.once("nats_publish", {"subject": "t"}).status == "succeeded"
+        shown = db.once("run_command", {"command": "show"}).detail
+    assert "SCHEDULER_JOB_NAME=" in shown
+    assert not any(text in shown for text in ("NATS_", "s3cr", SEED))
 
 
 @pytest.fixture
@@ -70,39 +102,29 @@ def test_tls(db, start, secured):
     assert untrusted.status == "failed" and "certificate" in untrusted.error
 
 
-@pytest.mark.parametrize("by", ["url", "ca"])
+def test_tls_first(db, start, nats, secured):
+    """nats-server has this from 2.10.4, so a relay does the handshake for it."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(secured.dir / "server.pem", secured.dir / "server.key")
+    with TlsRelay(nats.port, context) as relay:
+        first = {"NATS_URL": relay.url(nats.url), "NATS_TLS_FIRST": "true"}
+        trusted = secured.dir / "server.pem"
+        assert notify(db, start, **first, NATS_CA=trusted).status == "succeeded"
+        assert notify(db, start, **first, SSL_CERT_FILE=trusted).status == "succeeded"
+        untrusted = notify(db, start, **first)
+        assert untrusted.status == "failed" and "certificate" in untrusted.error
+        off = first | {"NATS_TLS_FIRST": "false"}
+        assert notify(db, start, **off, NATS_CA=trusted).status == "failed"
+
+
+@pytest.mark.parametrize("by", ["url", "ca", "first"])
 def test_a_server_without_tls_is_refused_when_tls_was_asked_for(db, start, nats, secured, by):
     asked = {
         "url": {"NATS_URL": nats.url.replace("nats:", "tls:")},
         "ca": {"NATS_URL": nats.url, "NATS_CA": secured.dir / "server.pem"},
+        "first": {"NATS_URL": nats.url, "NATS_TLS_FIRST": "1"},
     }
     assert notify(db, start, **asked[by]).status == "failed"
-
-
-class Identity:
-    """An operator, account or user of NATS's decentralised authentication."""
-
-    def __init__(self, prefix):
-        raw = bytes([nkeys.PREFIX_BYTE_SEED | prefix >> 5, (prefix & 31) << 3]) + os.urandom(32)
-        checksum = binascii.crc_hqx(raw, 0).to_bytes(2, "little")
-        self.seed = base64.b32encode(raw + checksum).rstrip(b"=")
-        self.pair = nkeys.from_seed(self.seed)
-        self.key = self.pair.public_key.decode()
-
-    def issue(self, subject, kind, **claims):
-        def encode(data):
-            return base64.urlsafe_b64encode(data).rstrip(b"=")
-
-        body = {
-            "jti": hashlib.sha256(self.seed + subject.seed).hexdigest(),
-            "iat": int(time.time()),
-            "iss": self.key,
-            "sub": subject.key,
-            "nats": {"type": kind, "version": 2, **claims},
-        }
-        parts = {"typ": "JWT", "alg": "ed25519-nkey"}, body
-        signed = b".".join(encode(json.dumps(part).encode()) for part in parts)
-        return (signed + b"." + encode(self.pair.sign(signed))).decode()
 
 
 def test_creds(db, start, tmp_path):
@@ -126,3 +148,78 @@ def test_creds(db, start, tmp_path):
     with Nats(config) as nats:
         assert notify(db, start, NATS_URL=nats.url, NATS_CREDS=creds).status == "succeeded"
         assert notify(db, start, NATS_URL=nats.url).status == "failed"
+
+
+def test_every_reply_comes_under_the_inbox_prefix(db, start):
+    narrow = '{user: d, password: d, permissions: {subscribe: "to.d.>"}}'
+    ask = "nats_publish", {"subject": "ask", "receiver": "r"}
+
+    def send(subject):
+        payload = {"queue": f"jetstream:{subject}", "message_type": "t", "body": "b"}
+        return db.once("send_mq_message", payload)
+
+    with (
+        Nats(f"authorization {{ users: [{narrow}, {{user: t, password: t}}] }}") as nats,
+        NatsClient(nats, "t", "t") as client,
+    ):
+        login = {"NATS_URL": nats.url, "NATS_USER": "d", "NATS_PASSWORD": "d"}
+        client.make_stream("S", "kept")
+        client.respond("ask", b"done")
+        questions = client.subscribe("$JS.API.STREAM.NAMES")
+        daemon = start(db, **login, NATS_INBOX_PREFIX="to.d")
+        assert db.once(*ask).detail == "done"
+        assert send("kept").status == "succeeded"
+        assert "no such queue" in send("nowhere").error
+        client.flush()
+        assert [question.reply[:5] for question in questions] == ["to.d."]
+        assert daemon.stop() == 0 and "Violation" not in nats.log
+
+        start(db, **login, NATS_INBOX_PREFIX="to.other")
+        for record in (db.once(*ask), send("kept")):
+            assert record.status == "failed" and "may not subscribe to to.other.>" in record.error
+
+
+FILES = {
+    "seed": SEED,
+    "public": USER.key,
+    "account": Identity(nkeys.PREFIX_BYTE_ACCOUNT).seed.decode(),
+    "damaged": SEED[:30] + ("B" if SEED[30] == "A" else "A") + SEED[31:],
+    "cut": f"-----BEGIN NATS USER JWT-----\nx\n-----BEGIN USER NKEY SEED-----\n{SEED[:40]}\n",
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"NATS_TOKEN": SECRET, "NATS_USER": "s3cr"}, "NATS_TOKEN: NATS_USER is set too"),
+        ({"NATS_TOKEN": SECRET, "NATS_URL": "s3cr@{server}"}, "NATS_TOKEN: NATS_URL holds a login"),
+        ({"NATS_NKEY": "{seed}", "NATS_URL": "d:s3cr@{server}"}, "NATS_NKEY: NATS_URL holds a"),
+        ({"NATS_NKEY": "{seed}", "NATS_USER": "s3cr"}, "NATS_NKEY: NATS_USER is set too"),
+        ({"NATS_NKEY": "{seed}", "NATS_CREDS": "{seed}"}, "NATS_NKEY: NATS_CREDS is set too"),
+        ({"NATS_NKEY": "{contents}"}, "NATS_NKEY: cannot read the file: No such file"),
+        ({"NATS_CREDS": "{contents}"}, "give a file's name, not its contents"),
+        ({"NATS_CERT": "{contents}", "NATS_KEY": SECRET}, "NATS_CERT and NATS_KEY: "),
+        ({"NATS_NKEY": "{public}"}, "NATS_NKEY: the file holds no user's seed"),
+        ({"NATS_NKEY": "{account}"}, "NATS_NKEY: the file holds no user's seed"),
+        ({"NATS_NKEY": "{damaged}"}, "NATS_NKEY: the seed in the file is damaged"),
+        ({"NATS_CREDS": "{cut}"}, "NATS_CREDS: the file holds no user's seed"),
+        ({"NATS_TLS_FIRST": "s3cr"}, "NATS_TLS_FIRST: must be true, false"),
+        *[
+            ({"NATS_INBOX_PREFIX": prefix}, "NATS_INBOX_PREFIX: join words")
+            for prefix in ("a.", "a..b", "a.>", "a*", "a b", "a\r\nb")
+        ],
+        ({"NATS_INBOX_PREFIX": "é" * 129}, "NATS_INBOX_PREFIX: may have 256 bytes"),
+        ({"NATS_INBOX_PREFIX": "$JS.ACK"}, "NATS_INBOX_PREFIX: NATS keeps"),
+        ({"NATS_INBOX_PREFIX": "_R_"}, "NATS_INBOX_PREFIX: NATS keeps"),
+    ],
+)
+def test_a_bad_login_stops_the_start(postgres, tmp_path, settings, words):
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    blanks = {name: tmp_path / name for name in FILES}
+    blanks |= {"contents": SEED, "server": f"127.0.0.1:{postgres.port}"}
+    env = {k: v.format(**blanks) for k, v in ({"NATS_URL": "{server}"} | settings).items()}
+    with Daemon(postgres.url("none"), **env) as daemon:
+        assert daemon.process.wait(30) == 2
+        assert words in daemon.log and len(daemon.log.splitlines()) == 1
+        assert "s3cr" not in daemon.log and SEED[:20] not in daemon.log

@@ -10,7 +10,7 @@ from handlers.send_mq_message import SendMqMessage
 from jobs.errors import BadInput
 from tests.handlers.test_nats_publish import arrived, claims, key_of
 from tests.support.nats_client import NatsClient
-from tests.support.servers import Nats
+from tests.support.servers import Nats, wait_for
 from tests.support.staging import served
 
 HANDLER = """
@@ -109,6 +109,28 @@ def test_only_allowed_subjects_are_sent_and_narrowing_takes_effect_at_once(live,
     assert live.outcome(live.fire("billing/j")).status == "failed"
     [message] = arrived(client, seen)
     assert (message.subject, message.headers["Scheduler-Tenant"]) == ("billing.x", "billing")
+
+
+def test_an_inbox_prefix_opens_the_inbox_to_no_tenant(db, start, server, client):
+    start(db, NATS_URL=server.url, NATS_INBOX_PREFIX="billing.in")
+    asked = client.subscribe("ask")
+    db.put("asking", "nats_publish", {"subject": "ask", "receiver": "r"}, timeout=60)
+    request = db.fire("asking")
+    inbox = wait_for(lambda: asked)[0].reply
+
+    def allow_both(*patterns):
+        queues = [f"jetstream:{pattern}" for pattern in patterns]
+        allow(db, nats_publish={"subjects": patterns}, send_mq_message={"queues": queues})
+
+    allow_both("billing.>")
+    for record in (publish(db, subject=inbox, body="early"), send(db, f"jetstream:{inbox}")):
+        assert record.status == "failed" and "under NATS_INBOX_PREFIX" in record.error
+    assert publish(db, subject="billing.invoices").status == "succeeded"
+    allow_both("_INBOX.>")
+    assert "is not among" in publish(db, subject=inbox, body="early").error
+    allow_both("billing.>", "_INBOX.>")
+    assert publish(db, subject=inbox, body="allowed").status == "succeeded"
+    assert db.outcome(request).detail == "allowed"
 
 
 def test_a_malformed_value_allows_nothing(live, client):

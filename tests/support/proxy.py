@@ -1,5 +1,6 @@
 """A TCP proxy on loopback that can delay, hold and cut the connections to a test's server."""
 
+import select
 import socket
 import threading
 import time
@@ -141,3 +142,25 @@ class Proxy:
         for due, chunk in iter(line.get, None):
             time.sleep(max(0, due - time.monotonic()))
             yield chunk
+
+
+class TlsRelay(Proxy):
+    """Speaks TLS from the first byte, for a `target` that speaks none. It has no traps."""
+
+    def __init__(self, target, context):
+        super().__init__(target)
+        self.context = context
+
+    def _serve(self, client):
+        """One thread for both directions: two may not share a TLS connection."""
+        with (
+            suppress(OSError),
+            self.context.wrap_socket(client, server_side=True) as secure,
+            socket.create_connection(("127.0.0.1", self.target)) as server,
+        ):
+            sinks = {secure: server, server: secure}
+            while True:
+                for source in select.select(list(sinks), [], [])[0]:
+                    if not (chunk := source.recv(1 << 17)):
+                        return
+                    sinks[source].sendall(chunk)

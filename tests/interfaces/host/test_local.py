@@ -105,6 +105,7 @@ def test_nobody_gets_in_without_the_passwords_and_jobs_are_no_superuser(run, tmp
 
 def test_the_manual_and_settings_meant_for_other_servers(run, tmp_path):
     others = {"PGSSLMODE": "require", "PGDATA": tmp_path, "NATS_CA": tmp_path / "missing.pem"}
+    others |= dict.fromkeys(["NATS_TOKEN", "NATS_NKEY", "NATS_TLS_FIRST", "NATS_INBOX_PREFIX"], "*")
     assert example("settings", "scheduler run") == "scheduler run --local trial\n"
     run(tmp_path / "trial", **others)
     env = command_env()

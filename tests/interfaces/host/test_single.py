@@ -11,6 +11,7 @@ import zipfile
 from importlib.metadata import requires
 from pathlib import Path
 
+import nkeys
 import pytest
 from packaging.requirements import Requirement
 
@@ -18,9 +19,10 @@ from interfaces.host.single import LIBRARIES
 from scheduler import VERSION
 from tests.support.manual import example, follow, terminal
 from tests.support.nats_client import NatsClient
+from tests.support.nats_identity import Identity
 from tests.support.processes import alive, descendants
 from tests.support.scripts import put_script
-from tests.support.servers import ROOT, Postgres, clean_env, wait_for
+from tests.support.servers import ROOT, Nats, Postgres, clean_env, wait_for
 
 
 def build(target, checkout=ROOT, **env):
@@ -119,6 +121,18 @@ def test_it_fires_every_action_after_being_overwritten(single, db, nats, start, 
     assert db.value("SELECT body FROM scheduler_mq.read('orders', '1 s', 9)") == "queued"
     assert db.once("late", {}, schedule="@yearly", timezone="Asia/Tokyo").detail == "2030-04-21"
     wait_for(lambda: db.status("job").state == "active")
+
+
+def test_an_nkey_needs_the_hosts_nkeys(single, db, start, tmp_path):
+    user = Identity(nkeys.PREFIX_BYTE_USER)
+    (seed := tmp_path / "d.nk").write_bytes(user.seed)
+    with Nats(f"authorization {{ users: [{{nkey: {user.key}}}] }}") as nats:
+        login = {"NATS_URL": nats.url, "NATS_NKEY": seed}
+        bare = start(db, wait=False, command=[sys.executable, "-I", "-S", single, "run"], **login)
+        assert bare.process.wait(30) == 2
+        assert "NATS_NKEY: needs the nkeys package" in bare.log and sys.executable in bare.log
+        start(db, command=[sys.executable, "-I", single, "run"], **login)
+        assert db.once("nats_publish", {"subject": "t"}).status == "succeeded"
 
 
 def test_it_ignores_the_hosts_libraries(single, tmp_path):
