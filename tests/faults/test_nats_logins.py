@@ -114,7 +114,8 @@ def test_tls_first(db, start, nats, secured):
         untrusted = notify(db, start, **first)
         assert untrusted.status == "failed" and "certificate" in untrusted.error
         off = first | {"NATS_TLS_FIRST": "false"}
-        assert notify(db, start, **off, NATS_CA=trusted).status == "failed"
+        unanswered = notify(db, start, **off, NATS_CA=trusted)
+        assert unanswered.status == "failed" and "no answer" in unanswered.error
 
 
 @pytest.mark.parametrize("by", ["url", "ca", "first"])
