@@ -4,12 +4,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from handlers import BaseHandler, registry
 from jobs.drafts import Draft
 from jobs.errors import QUOTED_NAME, BadInput
 from jobs.fields import Definition
+from jobs.groups import GroupDraft
 from jobs.schedule import Once
 from jobs.tenants import Tenant, TenantDraft, is_tenant_name, prefix_of
 from jobs.zones import parse_zone
@@ -28,6 +29,7 @@ class ScheduleReview(NamedTuple):
 
 
 ScheduleCheck = Callable[[str, str], ScheduleReview]
+Named = TypeVar("Named", Draft, GroupDraft)
 
 _BATCH = 1000
 
@@ -72,6 +74,22 @@ class Validator:
             except BadInput as fault:
                 yield BadInput(fault.cause, fault.remedy, field=f"allow.{action}")
 
+    def validate_groups(self, drafts: list[GroupDraft]) -> None:
+        """Give each its full `name`, `stored_limit` and `faults`."""
+        named = [draft for draft in drafts if all(f.field != "name" for f in draft.faults)]
+        if not named:
+            return
+        for draft, fault in self._give_full_names(named):
+            draft.faults.append(fault)
+        stored, tenants = self._db.groups.all(), self._tenants_of(named)
+        for draft in named:
+            if draft.name in stored:
+                draft.stored_limit = stored[draft.name].max_running
+            if (prefix := prefix_of(draft.name)) and prefix not in tenants:
+                problem = f"no tenant named {prefix[:QUOTED_NAME]!r}"
+                remedy = "only a tenant's group has a slash"
+                draft.faults.append(BadInput(problem, remedy, field="name"))
+
     def newly_refused(
         self, tenants: list[TenantDraft], leaving_out: Collection[str] = ()
     ) -> dict[str, BadInput]:
@@ -87,7 +105,8 @@ class Validator:
     def validate(self, drafts: list[Draft], progress: Progress = _unwatched) -> None:
         """Give each draft its full `name`, `version`, `changes` and `faults`."""
         named = [draft for draft in drafts if "name" not in draft.unreadable]
-        self._give_full_names(named)
+        for draft, fault in self._give_full_names(named):
+            draft.refuse("name", fault)
         tenants = self._tenants_of(named)
         # Many jobs share a schedule. The answer depends on the time, so it is not kept longer.
         check_schedule = cache(judge_schedule)
@@ -120,20 +139,22 @@ class Validator:
                     draft.faults.append(BadInput(problem))
                     del tenants[owner.name]  # once is enough
 
-    def _tenants_of(self, drafts: list[Draft]) -> dict[str, Tenant]:
+    def _tenants_of(self, drafts: list[Named]) -> dict[str, Tenant]:
         """With all that are coming."""
         prefixes = filter(is_tenant_name, {prefix_of(draft.name) for draft in drafts})
         return self._db.tenants.named(list(prefixes)) | self._coming_tenants
 
-    def _give_full_names(self, drafts: list[Draft]) -> None:
+    def _give_full_names(self, drafts: list[Named]) -> list[tuple[Named, BadInput]]:
+        """Returns those that cannot have theirs, and why."""
         given = [draft.name for draft in drafts]
-        taken = set(given)
+        taken, refused = set(given), []
         for draft, name in zip(drafts, self._db.jobs.full_names(given), strict=True):
             if name != draft.name and name in taken:
                 problem = f"is short for {name[:QUOTED_NAME]!r}, which is given too"
-                draft.refuse("name", BadInput(problem, "keep one", field="name"))
+                refused.append((draft, BadInput(problem, "keep one", field="name")))
             else:
                 draft.name = name
+        return refused
 
     def _faults(
         self, draft: Draft, tenant: Tenant | None, check_schedule: ScheduleCheck

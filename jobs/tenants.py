@@ -85,6 +85,10 @@ def _read_field(key: str, value: Any) -> Any:
     if key not in _LEAST:
         remedy = suggestion(key, _FIELDS) or f"the fields are {', '.join(_FIELDS)}"
         raise BadInput("unknown field", remedy, field=key[:QUOTED_NAME])
+    return read_limit(key, value)
+
+
+def read_limit(key: str, value: Any) -> int:
     if type(value) is not int or not _LEAST[key] <= value <= _LARGEST_LIMIT:
         remedy = "write it without quotes or a point" if isinstance(value, str | float) else ""
         raise BadInput(f"must be a whole number, {_LEAST[key]} or more", remedy, field=key)

@@ -11,12 +11,13 @@ from interfaces import validation
 from interfaces.commands import jobs_file, output
 from interfaces.commands.command import Args, Commands, add_command, add_unchecked, environment
 from interfaces.commands.connection import connect
+from interfaces.commands.jobs_file import JobsFile
 from interfaces.commands.output import Styled
 from interfaces.commands.tenants import warn_of_refused
 from jobs.drafts import MAY_HAVE_PASSED, Draft
 from jobs.errors import QUOTED_NAME, BadInput
 from jobs.fields import exported
-from jobs.tenants import Tenant, TenantDraft
+from jobs.tenants import Tenant
 from sql import Unusable
 from sql.store.database import Database
 from sql.store.jobs import JobStore
@@ -31,6 +32,8 @@ class Differences(NamedTuple):
     unchanged: list[str]
     added_tenants: list[str]
     modified_tenants: dict[str, list[str]]
+    added_groups: list[str]
+    modified_groups: dict[str, list[str]]
 
     @property
     def changed(self) -> bool:
@@ -65,7 +68,7 @@ def register(commands: Commands) -> None:
         commands,
         "export",
         export,
-        "print every job and tenant as a JSON jobs file",
+        "print every job, tenant and group as a JSON jobs file",
         "scheduler export > jobs.json",
         json=True,
     )
@@ -73,19 +76,21 @@ def register(commands: Commands) -> None:
 
 def apply(args: Args) -> None:
     gc.disable()  # all that it builds lives until the exit
-    drafts, tenants = jobs_file.load(args.file, pruning=bool(args.prune))
+    file = jobs_file.load(args.file, pruning=bool(args.prune))
+    drafts, tenants = file.jobs, file.tenants
     for draft in drafts:
         draft.may_have_passed |= args.may_have_passed
     with connect(args) as db, db.transaction():
         validator = validation.Validator(db, environment(args), unchecked=args.unchecked)
         validator.validate_tenants(tenants)
+        validator.validate_groups(file.groups)
         validator.validate(drafts, output.job_progress("checking"))
-        plan = _plan(drafts, tenants, _pruned(db.jobs, drafts, args.prune))
+        plan = _plan(file, _pruned(db.jobs, drafts, args.prune))
         validator.validate_room(drafts, set(plan.removed))
-        _refuse_faults(args.file, drafts, tenants)
+        _refuse_faults(args.file, file)
         refused = validator.newly_refused(tenants, leaving_out={*plan.removed, *plan.modified})
         if not args.dry_run:
-            _write(db, drafts, tenants, plan.removed)
+            _write(db, file, plan.removed)
     if args.json:
         output.json({"changed": plan.changed, **plan._asdict()})
     else:
@@ -98,11 +103,11 @@ def apply(args: Args) -> None:
         output.say("This was a dry run; nothing changed.")
 
 
-def _write(db: Database, drafts: list[Draft], tenants: list[TenantDraft], gone: list[str]) -> None:
+def _write(db: Database, file: JobsFile, gone: list[str]) -> None:
     """What goes makes room for what comes: under a tenant's prefix, and within its max_jobs."""
     if gone:
         db.jobs.remove(gone, if_exists=True)
-    if changed := [tenant for tenant in tenants if tenant.changes]:
+    if changed := [tenant for tenant in file.tenants if tenant.changes]:
         try:
             db.tenants.put(changed)
         except psycopg.errors.InsufficientPrivilege:
@@ -110,15 +115,22 @@ def _write(db: Database, drafts: list[Draft], tenants: list[TenantDraft], gone: 
                 f"only the schema's owner may define tenant {changed[0].name!r}",
                 "leave it out of the file, or write it as `scheduler export` does",
             ) from None
-    validation.store(db.jobs, drafts, output.job_progress("writing"))
+    validation.store(db.jobs, file.jobs, output.job_progress("writing"))
+    # Last, since a group starts nothing from the change of its limit until the commit.
+    if limits := {group.name: group.max_running for group in file.groups if group.differs}:
+        db.groups.put(limits)
 
 
-def _refuse_faults(path: str, drafts: list[Draft], tenants: list[TenantDraft]) -> None:
-    faults = [f"tenant {t.name[:QUOTED_NAME]!r}: {fault}" for t in tenants for fault in t.faults]
-    faults += [f"job {d.name[:QUOTED_NAME]!r}: {fault}" for d in drafts for fault in d.faults]
+def _refuse_faults(path: str, file: JobsFile) -> None:
+    faults = [
+        f"{kind} {draft.name[:QUOTED_NAME]!r}: {fault}"
+        for kind, drafts in (("tenant", file.tenants), ("group", file.groups), ("job", file.jobs))
+        for draft in drafts
+        for fault in draft.faults
+    ]
     if faults:
         output.say(*faults)
-        if any(draft.has_passed and not draft.version for draft in drafts):
+        if any(draft.has_passed and not draft.version for draft in file.jobs):
             output.say("To add one-time jobs that have passed as done, pass --may-have-passed.")
         raise BadInput(output.counted(len(faults), "fault"), "nothing changed", field=path)
 
@@ -131,7 +143,9 @@ def _pruned(jobs: JobStore, drafts: list[Draft], globs: list[str]) -> list[str]:
     return [name for name in others if any(fnmatchcase(name, glob) for glob in globs)]
 
 
-def _plan(drafts: list[Draft], tenants: list[TenantDraft], removed: list[str]) -> Differences:
+def _plan(file: JobsFile, removed: list[str]) -> Differences:
+    drafts, tenants = file.jobs, file.tenants
+    groups = [group for group in file.groups if group.differs]
     return Differences(
         added=[draft.name for draft in drafts if not draft.version],
         modified={draft.name: draft.changes for draft in drafts if draft.version and draft.changes},
@@ -139,33 +153,42 @@ def _plan(drafts: list[Draft], tenants: list[TenantDraft], removed: list[str]) -
         unchanged=[draft.name for draft in drafts if not draft.changes],
         added_tenants=[tenant.name for tenant in tenants if tenant.is_new],
         modified_tenants={t.name: t.changes for t in tenants if t.changes and not t.is_new},
+        added_groups=[group.name for group in groups if not group.stored_limit],
+        modified_groups={group.name: ["max_running"] for group in groups if group.stored_limit},
     )
 
 
 def _print(plan: Differences) -> None:
-    for name in plan.added_tenants:
-        output.line(Styled(f"+ tenant {name}", "green"))
-    for name, fields in plan.modified_tenants.items():
-        output.line(Styled(f"~ tenant {name}", "yellow"), f": {', '.join(fields)}")
-    for name in plan.added:
-        output.line(Styled(f"+ {name}", "green"))
-    for name, fields in plan.modified.items():
-        output.line(Styled(f"~ {name}", "yellow"), f": {', '.join(fields)}")
+    others = (
+        ("tenant", plan.added_tenants, plan.modified_tenants),
+        ("group", plan.added_groups, plan.modified_groups),
+    )
+    for kind, added, modified in others:
+        _print_changes(added, modified, prefix=f"{kind} ")
+    _print_changes(plan.added, plan.modified)
     for name in plan.removed:
         output.line(Styled(f"- {name}", "red"))
-    if plan.added_tenants or plan.modified_tenants:
-        added, changed = len(plan.added_tenants), len(plan.modified_tenants)
-        output.line(f"Tenants: {added} added, {changed} changed")
+    for kind, added, modified in others:
+        if added or modified:
+            output.line(f"{kind.title()}s: {len(added)} added, {len(modified)} changed")
     output.line(
         f"{len(plan.added)} added, {len(plan.modified)} changed, {len(plan.removed)} removed, "
         f"{len(plan.unchanged)} unchanged"
     )
 
 
+def _print_changes(added: list[str], modified: dict[str, list[str]], prefix: str = "") -> None:
+    for name in added:
+        output.line(Styled(f"+ {prefix}{name}", "green"))
+    for name, fields in modified.items():
+        output.line(Styled(f"~ {prefix}{name}", "yellow"), f": {', '.join(fields)}")
+
+
 def export(args: Args) -> None:
     with connect(args) as db:
         jobs = db.jobs.all()
-        listed = db.tenants.all()  # second, so that no job lacks its tenant
+        groups = {name: {"max_running": g.max_running} for name, g in db.groups.all().items()}
+        listed = db.tenants.all()  # last, so that nothing lacks its tenant
     judge = cache(validation.judge_schedule)  # many jobs share a schedule
     entries, warnings = {}, []
     for job in jobs:
@@ -179,7 +202,7 @@ def export(args: Args) -> None:
                 f"Mend job {job.name!r} before applying this elsewhere: {verdict.fault}"
             )
     tenants = {t.name: Tenant(t.name, t.allow, t.max_jobs, t.max_running).written() for t in listed}
-    document = {"tenants": tenants} if tenants else {}
+    document = {key: table for key, table in (("tenants", tenants), ("groups", groups)) if table}
     output.json(document | {"jobs": entries}, depth=_EXPORT_DEPTH)
     for warning in warnings:
         output.say(warning)

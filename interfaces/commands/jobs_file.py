@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jobs.drafts import Draft, read_draft
 from jobs.errors import QUOTED_NAME, QUOTED_VALUE, BadInput
+from jobs.groups import GroupDraft, read_group
 from jobs.payload import DEEPEST, Number
 from jobs.schedule import schedule_spelling
 from jobs.tenants import TenantDraft, read_tenant
@@ -20,6 +21,7 @@ _LARGEST_BYTES = _LARGEST_MIB * 1024 * 1024
 class JobsFile(NamedTuple):
     jobs: list[Draft]
     tenants: list[TenantDraft]
+    groups: list[GroupDraft]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -74,7 +76,7 @@ def _remedy_for_pasting(parse: Callable[[str], Any], text: str) -> str:
 
 
 def load(path: str, *, pruning: bool = False) -> JobsFile:
-    """Each job and tenant has its own faults. A file that cannot be read as a whole is refused."""
+    """Each entry has its own faults. A file that cannot be read as a whole is refused."""
     text = _text(path)
     is_json = path.lower().endswith(".json") or text.lstrip().startswith("{")
     parse = parse_json if is_json else _parse_toml
@@ -92,34 +94,48 @@ def load(path: str, *, pruning: bool = False) -> JobsFile:
 
 def _read(document: Any, path: str, *, is_json: bool, pruning: bool) -> JobsFile:
     job_form = '{"jobs": {"NAME": {...}}}' if is_json else "[jobs.NAME]"
-    tenant_form = job_form.replace("jobs", "tenants")
+    tenant_form, group_form = (job_form.replace("jobs", key) for key in ("tenants", "groups"))
     remedy = f"write each job as {job_form}"
     tables = document if isinstance(document, dict) else {}
-    if unknown := tables.keys() - {"jobs", "tenants"}:
-        remedy += f", and each tenant as {tenant_form}"
+    if unknown := tables.keys() - set(JobsFile._fields):
+        remedy += f", each tenant as {tenant_form}, and each group as {group_form}"
         raise BadInput(f"unknown key {min(unknown)[:QUOTED_NAME]!r}", remedy, field=path)
-    tenants = tables.get("tenants", {})
-    if not isinstance(tenants, dict):
-        raise BadInput("has no table of tenants", f"write each as {tenant_form}", field=path)
+    for key, form in (("tenants", tenant_form), ("groups", group_form)):
+        if not isinstance(tables.setdefault(key, {}), dict):
+            raise BadInput(f"has no table of {key}", f"write each as {form}", field=path)
+    tenants, groups = tables["tenants"], tables["groups"]
     # Even to mean "none", the table must be there: with --prune, an empty file would remove all.
-    jobs = tables.get("jobs", {} if tenants and not pruning else None)
+    jobs = tables.get("jobs", {} if (tenants or groups) and not pruning else None)
     if not isinstance(jobs, dict):
         raise BadInput("has no table of jobs", remedy, field=path)
     return JobsFile(
         [_draft(name, fields, job_form) for name, fields in jobs.items()],
         [_tenant(name, fields, tenant_form) for name, fields in tenants.items()],
+        [_group(name, fields, group_form) for name, fields in groups.items()],
     )
+
+
+def _not_a_table(form: str) -> BadInput:
+    return BadInput("must be a table of fields", f"write {form}")
+
+
+def _group(name: str, fields: Any, form: str) -> GroupDraft:
+    if isinstance(fields, dict):
+        return read_group(name, fields)
+    draft = read_group(name, {})
+    draft.faults.append(_not_a_table(form))
+    return draft
 
 
 def _tenant(name: str, fields: Any, form: str) -> TenantDraft:
     if isinstance(fields, dict):
         return read_tenant(name, fields)
-    return TenantDraft(name, faults=[BadInput("must be a table of fields", f"write {form}")])
+    return TenantDraft(name, faults=[_not_a_table(form)])
 
 
 def _draft(name: str, fields: Any, form: str) -> Draft:
     if isinstance(fields, dict):
         return read_draft(name, fields)
     draft = Draft(name)
-    draft.refuse("name", BadInput("must be a table of fields", f"write {form}"))
+    draft.refuse("name", _not_a_table(form))
     return draft

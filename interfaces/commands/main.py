@@ -25,6 +25,7 @@ _MODULES = {
     "show": ("show",),
     "history": ("history",),
     "acting": ("pause", "resume", "remove", "fire", "cancel", "freeze", "thaw"),
+    "groups": ("group",),
     "files": ("apply", "export"),
     "pg_cron": ("import-pg-cron",),
     "init": ("init",),

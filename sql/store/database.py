@@ -8,6 +8,7 @@ import psycopg
 from sql.client import Client
 from sql.store.admin import AdminStore
 from sql.store.firings import FiringStore
+from sql.store.groups import GroupStore
 from sql.store.jobs import JobStore
 from sql.store.status import StatusStore
 from sql.store.tenants import TenantStore
@@ -20,6 +21,7 @@ class Database:
         self.firings = FiringStore(self.client)
         self.status = StatusStore(self.client)
         self.admin = AdminStore(self.client)
+        self.groups = GroupStore(self.client)
         self.tenants = TenantStore(self.client)
 
     def __enter__(self) -> Self:

@@ -37,6 +37,8 @@ def test_the_plan_and_pruning(db):
     text = toml("app.same") + toml("app.other", "@hourly", "overlap = true") + toml("app.new")
     assert apply(db, text, "--dry-run")["removed"] == []
     assert apply(db, text, "--prune", "app.*", "--dry-run") == {
+        "added_groups": [],
+        "modified_groups": {},
         "added_tenants": [],
         "modified_tenants": {},
         "changed": True,

@@ -26,6 +26,7 @@ LISTING = {
     "check": [],
     "export": [],
     "tenant list": [],
+    "group": ["list"],
 }
 OWNER, EVERY_JOB, NO_GRANT = "the schema's owner", "with no --tenant", "scheduler grant"
 REFUSED = {
@@ -72,7 +73,9 @@ def live(postgres):
             assert db.once("send_mq_message", LETTER | {"queue": "secret"}, name).status == "failed"
             if "gone" in name:
                 db.rows("SELECT scheduler.remove_job(%s)", name)
-        db.once("send_mq_message", LETTER, "billing/own")
+        db.once("send_mq_message", LETTER, "billing/own", concurrency_group="own")
+        for name in ("secret", "rival/secret"):
+            scheduler(db, "group", name, 2)
         db.member = new_role(db, "member", "manage --tenant billing")
         # With two tenants it has no short names, so a name without a slash is a job of no tenant.
         scheduler(db, "tenant", "put", "spare")
@@ -85,7 +88,7 @@ def live(postgres):
 def others(db):
     return [
         db.rows(f"SELECT * FROM scheduler.{view} WHERE tenant IS DISTINCT FROM 'billing'")
-        for view in ("jobs", "job_versions", "firings", "fire_requests")
+        for view in ("jobs", "job_versions", "firings", "fire_requests", "groups")
     ]
 
 
@@ -106,6 +109,14 @@ def test_anothers_job_looks_like_a_missing_one(live, command):
     for url, prefix in ((live.member, "rival/"), (live.of_two, "")):
         names = [prefix + name for name in ("secret", "secret-gone", "secre")] + ["nobody/secre"]
         assert len({answer(url, name, *words, input=file) for name in names}) == 1
+
+
+@pytest.mark.parametrize("form", ["group {} 3", "group remove {}", "apply -"])
+def test_anothers_group_looks_like_a_missing_one(live, form):
+    file = json.dumps({"groups": {"{}": {"max_running": 2}}})
+    for url, prefix in ((live.member, "rival/"), (live.of_two, "")):
+        names = [prefix + "secret", prefix + "secre"]
+        assert len({answer(url, name, *form.split(), input=file) for name in names}) == 1
 
 
 @pytest.mark.parametrize("command", LISTING)
