@@ -49,7 +49,7 @@ from handlers.framework.status import LoopStatus, Observer, Phase
 from handlers.framework.threads import THREAD_PREFIX, Inbox, spawn
 from handlers.framework.watch import QUEUE_LIMIT, Watch
 from jobs.errors import BadInput
-from jobs.schedule import Cron, Every, Once, Pattern, read_schedule, refuse
+from jobs.schedule import Cron, Every, Once, Pattern, Trouble, read_schedule, refuse
 from jobs.text import detail_text, storable
 from jobs.zones import clock_change, forget_zones, parse_zone, passes, wall_time
 from sql import Unusable
@@ -94,6 +94,8 @@ class Schedule:
         instant, form = floor(instant), self.form
         if isinstance(form, Every):
             return instant - instant % form.seconds + form.seconds
+        if isinstance(form, Trouble):
+            return None
         if isinstance(form, Once):
             return form.instant if form.instant > instant else None
         found = [self._search(form, start, instant) for start in self._starts(form, instant)]
@@ -189,6 +191,9 @@ def _plan(group: DueGroup, now: float) -> Plan:
         return Plan(jobs=group.jobs, request=group.request)
     try:
         schedule = parse_schedule(group.schedule, group.timezone)
+        if isinstance(schedule.form, Trouble):
+            # The database makes it due. It reports all up to now, however long it has waited.
+            return Plan(jobs=group.jobs, occurrence=None if group.pending else floor(now))
         if group.pending:
             return _first_plan(group, schedule)
         occurrence, following = schedule.latest(group.at, now - group.delay)
@@ -459,6 +464,8 @@ class Loop:
         stepped = self._clock.beaten(asked_at, cycle.now, committed.wakeups.clock)
         if stepped or any(group.ahead for group in cycle.due):
             self._housekeeping.rewinding.request()
+        if committed.wakeups.alerts:
+            self._housekeeping.gathering.request()
         self._outbox.committed(cycle, last_try=self._phase is Phase.STOPPED)
         got_any = bool(plans) or any(group.slow for group in cycle.due)
         self._agenda.update(committed.wakeups, rooms, asked_at, got_any)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from handlers.framework.context import Context
 from handlers.framework.firing import ClaimedFiring, Failed, Unknown
 from jobs.payload import Payload, read_stored
+from jobs.reports import report_of
 from jobs.text import storable, text_of
 from sql.store.cycle import Upcoming
 
@@ -65,7 +66,8 @@ class Firing:
     @property
     def report(self) -> Payload | None:
         """What a `@trouble` job has to tell. None for any other job."""
-        return None
+        news = self._claimed.claim.news.get(self.id)
+        return report_of(news) if news else None
 
     @property
     def cancelled(self) -> str:
@@ -98,6 +100,10 @@ class BaseHandler:
     def check(self, payload: Payload) -> object:
         """Raise BadInput, naming the key, if `payload` is wrong. Works without `open`."""
         return None
+
+    def check_alert(self, payload: Payload) -> object:
+        """As `check`, for a `@trouble` job: its report may stand in for a part of the payload."""
+        return self.check(payload)
 
     def check_allow(self, allowed: Payload) -> None:
         """Raise BadInput if this value of a tenant's `allow` is malformed. Works without `open`."""

@@ -6,7 +6,7 @@ from handlers import Context, Delivery, Firing, Sender
 from handlers.transport.acknowledgements import read_acknowledgement
 from handlers.transport.bridge import Bridge
 from handlers.transport.message import Message, check_headers, check_subject, headers_for
-from handlers.transport.permissions import LimitedHandler, check_pattern, matches
+from handlers.transport.permissions import LimitedHandler, check_pattern, matches, with_report
 from handlers.transport.signing import SigningSender
 from jobs.errors import BadInput
 from jobs.payload import Payload, body_text, is_slip, refuse_unknown, text_at
@@ -76,7 +76,7 @@ class NatsPublish(LimitedHandler):
         return [self._bridge, self._signing]
 
     def prepare(self, firing: Firing) -> Delivery:
-        payload = firing.payload
+        payload = with_report(firing)
         self.check(payload)
         tenant = firing.tenant
         if tenant is not None:

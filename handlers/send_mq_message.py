@@ -5,7 +5,7 @@ from functools import partial
 from handlers import Context, Delivery, Firing, Sender
 from handlers.transport.bridge import Bridge
 from handlers.transport.message import Message, check_header_value, check_subject, headers_for
-from handlers.transport.permissions import LimitedHandler, check_pattern, matches
+from handlers.transport.permissions import LimitedHandler, check_pattern, matches, with_report
 from handlers.transport.queue_writer import QueueWriter
 from handlers.transport.receipts import read_receipt
 from jobs.errors import QUOTED_NAME, BadInput
@@ -71,7 +71,7 @@ class SendMqMessage(LimitedHandler):
         return [self._built_in, self._bridge]
 
     def prepare(self, firing: Firing) -> Delivery:
-        wanted = self.check(firing.payload)
+        wanted = self.check(with_report(firing))
         if firing.tenant is not None:
             self.enforce(firing)
         if not wanted.queue.startswith(_JETSTREAM):

@@ -11,7 +11,7 @@ from jobs.drafts import Draft
 from jobs.errors import QUOTED_NAME, BadInput
 from jobs.fields import Definition
 from jobs.groups import GroupDraft
-from jobs.schedule import Once
+from jobs.schedule import Once, Trouble, is_alert
 from jobs.tenants import Tenant, TenantDraft, is_tenant_name, prefix_of
 from jobs.zones import parse_zone
 from scheduler import parse_schedule
@@ -169,7 +169,10 @@ class Validator:
         if changes & {"action", "payload"} and action not in self._handlers:
             yield from self._no_handler(action, field="action")
         # What a tenant is allowed may have narrowed since.
-        if (tenant or changes & {"action", "payload"}) and "payload" not in draft.unreadable:
+        # And only an alert can do without a body.
+        if (tenant or changes & {"action", "payload", "schedule"}) and (
+            "payload" not in draft.unreadable
+        ):
             yield from self._payload_faults(draft.definition, tenant)
 
     def _no_handler(self, action: str, field: str) -> Iterator[BadInput]:
@@ -190,7 +193,8 @@ class Validator:
             )
         elif handler := self._handlers.get(action):
             try:
-                handler.check(payload)
+                check = handler.check_alert if is_alert(definition["schedule"]) else handler.check
+                check(payload)
                 if tenant:
                     handler.check_permitted(payload, tenant.allow[action])
             except BadInput as fault:
@@ -218,7 +222,8 @@ def judge_schedule(text: str, zone: str) -> ScheduleReview:
     try:
         schedule = parse_schedule(text, zone)
         one_time = isinstance(schedule.form, Once)
-        schedule.first(time.time())
+        if not isinstance(schedule.form, Trouble):
+            schedule.first(time.time())
     except BadInput as fault:
         return ScheduleReview(fault, one_time)
     return ScheduleReview(None, one_time)

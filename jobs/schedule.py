@@ -27,6 +27,7 @@ from jobs.instants import read_instant
 from jobs.mistakes import MISTAKES
 
 LONGEST = 1000
+_LONGEST_PATTERN = 200  # as a job's name
 # What word processors and web pages make of the character before the colon.
 LOOKALIKES = {
     " ": "\u00a0\u2002\u2003\u2007\u2009\u202f\u3000",
@@ -76,12 +77,26 @@ class Cron(NamedTuple):
     either_day: bool  # both day fields are given, and one match is enough
 
 
+class Trouble(NamedTuple):
+    """It occurs when a job whose name matches turns troubled or recovers."""
+
+    pattern: str
+
+
+Form = Every | Once | Cron | Trouble
+
+
+def is_alert(text: str) -> bool:
+    """Of a schedule that can be read, without reading it."""
+    return "@trouble" in text.lower()
+
+
 def schedule_spelling(text: str) -> str:
     """As it is stored: as typed, but with plain spaces and dashes, which every encoding has."""
     return text.translate(_TO_PLAIN)
 
 
-def read_schedule(text: str, zone: tzinfo) -> Every | Once | Cron:
+def read_schedule(text: str, zone: tzinfo) -> Form:
     text = schedule_spelling(text)
     if odd := re.search(r"[^\t-\r -~]", text[:LONGEST]):
         refuse(f"character {odd.end()} is not plain ASCII", "type the schedule afresh")
@@ -97,10 +112,13 @@ def read_schedule(text: str, zone: tzinfo) -> Every | Once | Cron:
         raise
 
 
-def schedule_note(form: Every | Once | Cron) -> str:
+def schedule_note(form: Form) -> str:
     """What to tell the writer of a schedule that is often misread, or nothing."""
     if isinstance(form, Cron) and form.either_day:
         return "Both the day of month and the weekday are given: it fires when either matches."
+    if isinstance(form, Trouble):
+        jobs = "a job" if form.pattern == "*" else f"a job that matches {form.pattern}"
+        return f"It has no fixed times: it fires when {jobs} turns troubled or recovers."
     return ""
 
 
@@ -108,7 +126,7 @@ def refuse(problem: str, remedy: str = "") -> NoReturn:
     raise BadInput(problem, remedy, field="schedule") from None
 
 
-def _form(text: str, zone: tzinfo) -> Every | Once | Cron:
+def _form(text: str, zone: tzinfo) -> Form:
     lower = text.lower()
     word, _, rest = lower.partition(" ")
     if word == "@every" or (word == "every" and DURATION.fullmatch(rest)):
@@ -117,9 +135,11 @@ def _form(text: str, zone: tzinfo) -> Every | Once | Cron:
         return _every(text)
     if word == "@at":
         return _once(rest, zone)
+    if word == "@trouble":
+        return _trouble(text.partition(" ")[2])
     if word.startswith("@") and lower not in _MACROS:
         problem = "@reboot is not a time" if word == "@reboot" else f"{lower[:40]!r} is no macro"
-        refuse(problem, f"use {', '.join(_MACROS)}, @every or @at")
+        refuse(problem, f"use {', '.join(_MACROS)}, @every, @at or @trouble")
     return _cron(_MACROS.get(lower, lower).split())
 
 
@@ -135,6 +155,15 @@ def _once(text: str, zone: tzinfo) -> Once:
     if instant is None:
         refuse("write @at like @at 2030-03-01T03:00")
     return Once(ceil(instant))
+
+
+def _trouble(pattern: str) -> Trouble:
+    """What is refused here would match no job, and so never tell of any."""
+    if " " in pattern or pattern.startswith(("'", '"')):
+        refuse("@trouble takes one pattern, with no quotes", "write ? for a space in a name")
+    if len(pattern) > _LONGEST_PATTERN:
+        refuse("the pattern is longer than 200 characters")
+    return Trouble(pattern or "*")
 
 
 def _cron(fields: list[str]) -> Cron:

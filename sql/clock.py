@@ -21,6 +21,9 @@ class Intervals:
     # A drain that has lasted this long goes on firing the jobs that are known to be quick.
     long_drain: float = 30.0
     between_zone_checks: float = 60.0
+    # An alert waits this long, less a part of a second, so that jobs that fail together are one.
+    alert_delay: float = 3.0
+    between_alerts: float = 60.0
 
     @property
     def heartbeat(self) -> float:

@@ -1,6 +1,7 @@
 """What the loop does to the database between its cycles, in small steps."""
 
 from collections.abc import Callable
+from math import inf
 from operator import attrgetter
 from time import monotonic
 
@@ -15,6 +16,7 @@ _LENGTH_OF_A_STEP = 0.03
 # The rest after a step of pruning, as a multiple of its length.
 _REST_WHEN_IDLE, _REST_WHEN_BUSY = 1, 4
 _PRUNINGS_PER_RETENTION = 10
+_BETWEEN_GATHERINGS = 0.25
 
 
 class Housekeeping:
@@ -29,7 +31,9 @@ class Housekeeping:
         self.rewinding.request()
         rezoning = Sweep(Store.rezone_jobs)
         zones = ZoneWatch(intervals.between_zone_checks, forget_zones, rezoning)
-        self._tasks: tuple[_Pruning | Sweep | ZoneWatch, ...] = (
+        self.gathering = _Gathering(intervals)
+        self._tasks: tuple[_Gathering | _Pruning | Sweep | ZoneWatch, ...] = (
+            self.gathering,
             self._pruning,
             self.rewinding,
             zones,
@@ -61,6 +65,25 @@ class Housekeeping:
         if silent and self._clock.trusts_silence():
             return store.close_dead_daemons(silent, silence)
         return []
+
+
+class _Gathering:
+    """Brings changes to the alerts. It runs only once a cycle has found that some wait."""
+
+    def __init__(self, intervals: Intervals) -> None:
+        self._intervals = intervals
+        self.due_at = inf
+        self._rests_until = 0.0
+
+    def request(self) -> None:
+        self.due_at = min(self.due_at, max(monotonic(), self._rests_until))
+
+    def step(self, store: Store) -> None:
+        began = monotonic()
+        left = store.gather_changes(self._intervals.alert_delay, self._intervals.between_alerts)
+        now = monotonic()
+        self._rests_until = now + (now - began) + (0 if left.more else _BETWEEN_GATHERINGS)
+        self.due_at = self._rests_until if left.waits else inf
 
 
 class _Pruning:

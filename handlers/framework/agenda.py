@@ -24,7 +24,7 @@ class Agenda:
     def __init__(self, runners: Mapping[str, Runner], clock: Clock) -> None:
         self._runners, self._clock = runners, clock
         self._unhandled = Unhandled(runners)
-        self._wakeups = Wakeups(due=[], full=[], coming={}, pending=False, clock=0)
+        self._wakeups = Wakeups(due=[], full=[], coming={}, pending=False, alerts=False, clock=0)
         self._claim_from = self._search_at = 0.0
 
     def runner(self, action: str) -> Runner:

@@ -16,6 +16,7 @@ from enum import Enum, auto
 from time import monotonic
 
 from jobs.errors import BadInput
+from jobs.reports import News
 from jobs.text import exception_text, storable, text_of
 from sql.clock import Lease
 from sql.store.cycle import USUAL_LINE
@@ -61,6 +62,7 @@ class Claim:
     due_at: float  # when it should have started, by the database's clock
     manual: bool
     allowed: Mapping[str, str | None] | None  # as in StartedGroup
+    news: Mapping[int, News]  # likewise
     timeout: float
     confirms_within: float
     start_by: float  # the end of its grace, by monotonic()

@@ -30,6 +30,7 @@ class Runner:
             due_at=group.due_at,
             manual=group.manual,
             allowed=group.allowed,
+            news=group.news,
             timeout=group.timeout or self.handler.timeout,
             confirms_within=self.handler.confirms_within,
             start_by=clock.local(group.due_at + (group.grace or inf)),

@@ -26,6 +26,9 @@ class LimitedHandler(BatchHandler):
     def open(self, context: Context) -> None:
         self._inboxes = f"{self.before_subject}{inbox_prefix(context.settings.env)}."
 
+    def check_alert(self, payload: Payload) -> object:
+        return self.check({"body": {}} | payload)
+
     def check_destination(self, destination: str) -> None:
         """Raise BadInput if this entry of the list is malformed."""
         raise NotImplementedError
@@ -86,6 +89,12 @@ class LimitedHandler(BatchHandler):
             raise BadInput(problem) from None
         destinations: list[str] = allowed[self.allow_key]
         return destinations
+
+
+def with_report(firing: Firing) -> Payload:
+    """Its payload. An alert's that has no body gets the report."""
+    report = firing.report
+    return firing.payload if report is None else {"body": report} | firing.payload
 
 
 def check_pattern(pattern: str) -> None:

@@ -7,7 +7,7 @@ from interfaces.commands import output
 from interfaces.commands.command import Args, Commands, add_command, count
 from interfaces.commands.times import occurrences, parse_instant, when
 from jobs.errors import BadInput
-from jobs.schedule import schedule_note
+from jobs.schedule import Trouble, schedule_note
 from scheduler import Schedule
 
 _USUAL_COUNT = 5
@@ -36,7 +36,8 @@ def list_occurrences(args: Args) -> None:
     if args.n > _LARGEST_COUNT:
         raise BadInput(f"{_LARGEST_COUNT} at most", field="-n")
     try:
-        schedule.first(after)
+        if not isinstance(schedule.form, Trouble):
+            schedule.first(after)
         found = occurrences(schedule, after, args.n)
     except BadInput:
         raise

@@ -14,6 +14,7 @@ from interfaces.lookup import existing_job, no_such_job
 from jobs.errors import BadInput
 from jobs.fields import FIELDS, Definition, Place, written
 from jobs.payload import body_text, dumps
+from jobs.schedule import is_alert
 from scheduler import Schedule
 from sql.store.database import Database
 from sql.store.firings import FiringFilter, FiringRecord
@@ -76,7 +77,9 @@ def _report(db: Database, name: str) -> Report:
     if status is None:  # it was removed just now
         raise no_such_job(db.jobs, name)
     upcoming = []
-    if status.state in ("active", "pending"):
+    if is_alert(job.definition["schedule"]):
+        upcoming = [status.next_at] if status.next_at else []
+    elif status.state in ("active", "pending"):
         try:
             schedule = Schedule(job.definition["schedule"], job.definition["timezone"])
             upcoming = occurrences(schedule, time.time(), PREVIEWED)
@@ -170,7 +173,9 @@ def _print_fields(definition: Definition, place: Place) -> None:
 
 def _print_firings(report: Report) -> None:
     zone = report.job.definition["timezone"]
-    output.labelled("next", "\n".join(when(at, zone) for at in report.upcoming) or "none")
+    watches = report.job.definition["active"] and is_alert(report.job.definition["schedule"])
+    no_time = "when a job turns troubled or recovers" if watches else "none"
+    output.labelled("next", "\n".join(when(at, zone) for at in report.upcoming) or no_time)
     if durations := report.durations:
         extremes = f"{span(min(durations))} to {span(max(durations))}"
         output.labelled("durations", f"{_bars(durations)}  {extremes}")

@@ -39,11 +39,17 @@ CREATE OR REPLACE FUNCTION scheduler.single_spaced(schedule text) RETURNS text L
 RETURN array_to_string(
     array_remove(string_to_array(translate(schedule, E'\t\n\x0b\f\r', '     '), ' '), ''), ' ');
 
+-- Of a schedule that is stored. The index job_alerts has the same condition, and so have the views,
+-- whose readers may call no function.
+CREATE OR REPLACE FUNCTION scheduler.is_alert(schedule text) RETURNS boolean LANGUAGE sql IMMUTABLE
+AS $$ SELECT schedule ILIKE '%@trouble%' $$;
+
 -- Refuses a single-spaced schedule that cannot be read. Returns whether it has any occurrence.
 CREATE OR REPLACE FUNCTION scheduler.read_schedule(schedule text, timezone text) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
     macros CONSTANT text[] := '{@hourly,@daily,@midnight,@weekly,@monthly,@yearly,@annually}';
+    longest_pattern CONSTANT integer := 200;
     lowered CONSTANT text COLLATE "C" := lower(schedule COLLATE "C");
     word CONSTANT text COLLATE "C" := split_part(lowered, ' ', 1);
     rest CONSTANT text COLLATE "C" := substr(schedule, length(word) + 2);
@@ -56,13 +62,20 @@ BEGIN
         IF scheduler.read_instant(rest, 'UTC') IS NULL THEN
             PERFORM scheduler.refuse_schedule('write @at like @at 2030-03-01T03:00');
         END IF;
+    ELSIF word = '@trouble' THEN
+        IF rest ~ ' |^[''"]' THEN
+            PERFORM scheduler.refuse_schedule('@trouble takes one pattern, with no quotes',
+                                              'write ? for a space in a name');
+        ELSIF length(rest) > longest_pattern THEN
+            PERFORM scheduler.refuse_schedule('the pattern is longer than 200 characters');
+        END IF;
     ELSIF NOT starts_with(word, '@') THEN
         RETURN scheduler.read_cron(string_to_array(lowered, ' '), timezone);
     ELSIF lowered <> ALL (macros) THEN
         PERFORM scheduler.refuse_schedule(
             CASE word WHEN '@reboot' THEN '@reboot is not a time'
                       ELSE scheduler.quoted(left(lowered, 40)) || ' is no macro' END,
-            format('use %s, @every or @at', array_to_string(macros, ', ')));
+            format('use %s, @every, @at or @trouble', array_to_string(macros, ', ')));
     END IF;
     RETURN true;
 END $$;

@@ -56,6 +56,9 @@ BEGIN
     IF j.remove_when_done AND j.schedule !~* '^[[:space:]]*@at[[:space:]]' THEN
         RETURN QUERY VALUES ('remove_when_done', 'only a job with an @at schedule is ever done', '');
     END IF;
+    IF scheduler.is_alert(j.schedule) THEN
+        RETURN QUERY SELECT * FROM scheduler.broken_alert_rules(j);
+    END IF;
 END $$;
 
 -- With its schedule, zone and group as they are stored. An unknown zone stays, for broken_rules() to name.
@@ -177,6 +180,9 @@ BEGIN
     wanted.version := old.version + 1;
     wanted.active := coalesce(wanted.active, old.active);
     PERFORM scheduler.update_job(wanted, rescheduled => changes && '{schedule,timezone,active}');
+    IF scheduler.is_alert(old.schedule) AND NOT scheduler.is_alert(wanted.schedule) THEN
+        PERFORM scheduler.drop_changes(old.name);
+    END IF;
     PERFORM scheduler.keep_version(wanted, false);
     RETURN wanted.version;
 END $$;
@@ -310,6 +316,9 @@ BEGIN
         PERFORM scheduler.refuse_version(old.name, old.version, if_version);
     END IF;
     PERFORM scheduler.withdraw_requests(old, 'the job was removed');
+    IF scheduler.is_alert(old.schedule) THEN
+        PERFORM scheduler.drop_changes(old.name);
+    END IF;
     DELETE FROM scheduler.job j WHERE j.name = old.name;
     old.version := old.version + 1;
     PERFORM scheduler.keep_version(old, true);

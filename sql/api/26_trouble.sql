@@ -15,6 +15,7 @@ WHERE CASE WHEN t.warned THEN f.status = 'succeeded' AND f.warnings IS NOT NULL
            ELSE f.status <> 'succeeded' END
   -- The job exists. If it is done, no later firing will clear it, so the retention does.
   AND (SELECT NOT j.active OR j.pending OR j.invalid IS NOT NULL OR j.next_at IS NOT NULL
+              OR j.schedule ILIKE '%@trouble%'
               OR f.ended_at > now() - (SELECT retention FROM scheduler.setting)
        FROM scheduler.job j WHERE j.name = t.job_name);
 

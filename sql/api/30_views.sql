@@ -93,7 +93,7 @@ SELECT j.name,
             WHEN j.waits_for_a_place THEN 'waiting'
             WHEN j.name IN (SELECT r.job_name FROM scheduler.request r
                             JOIN scheduler.capacity c USING (line)) THEN 'waiting'
-            WHEN j.next_at IS NULL THEN 'done'
+            WHEN j.next_at IS NULL AND j.schedule NOT ILIKE '%@trouble%' THEN 'done'
             ELSE 'active' END AS state,
        j.next_at,
        (SELECT CASE WHEN f.tenant_id IS NOT DISTINCT FROM j.tenant_id THEN f.status END

@@ -208,6 +208,7 @@ SELECT json_build_object(
                    ORDER BY next_at LIMIT 1) n),
     'pending', (SELECT true FROM scheduler.job WHERE pending AND next_at IS NULL
                 ORDER BY planned_from LIMIT 1) IS TRUE,
+    'alerts', (SELECT waits FROM scheduler.alert_work),
     'clock', date_part('epoch', clock_timestamp()));
 
 -- name: upcoming_payloads

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, NotRequired, TypedDict
 
 from jobs.durations import MICROSECONDS
+from jobs.reports import News
 
 USUAL_LINE = ""
 
@@ -141,6 +142,7 @@ class StartedGroup(NamedTuple):
     payloads: list[str]
     # None if the jobs have no tenant. Else what each tenant's `allow` says of this type, as JSON.
     allowed: dict[str, str | None] | None
+    news: Mapping[int, News]  # by firing, for those of this claim whose job is an alert
 
 
 class Upcoming(NamedTuple):
@@ -156,6 +158,7 @@ class Wakeups(NamedTuple):
     full: list[Line]  # likewise, but they wait for a running firing to end
     coming: dict[Line, float]  # when the next job of each is due
     pending: bool  # whether a job waits for its first occurrence to be computed
+    alerts: bool  # whether outcomes or changes wait to be brought to an alert
     clock: float
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import psycopg
 
+from jobs.reports import News
+from jobs.schedule import is_alert
 from sql import QUERY_FILES, Unusable, schema
 from sql.client import interval_text
 from sql.clock import WORTH_WAITING, Intervals
@@ -35,12 +37,13 @@ BATCH_BYTES = 4 << 20
 # Where a draining daemon puts the jobs that it may not fire, for the next one.
 SLOW_LINE = "\tslow"  # the tab keeps it apart from the lines that handlers name
 _WORTH_FETCHING = 1 << 16  # bytes of a payload, to connect ahead for it
+_OUTCOMES_PER_STEP = 500
 _QUICK = "5 seconds"
 
 _PREPARED = [
     name
-    for file in ("claim.sql", "outcomes.sql", "liveness.sql", "retention.sql", "replanning.sql")
-    for name in QUERY_FILES[file]
+    for file in ("claim", "outcomes", "liveness", "retention", "replanning", "alerts")
+    for name in QUERY_FILES[f"{file}.sql"]
 ]
 _SHARED_BACKENDS = Unusable(
     "the database is behind a pooler in transaction or statement mode, where the scheduler can "
@@ -65,6 +68,11 @@ class Installation(NamedTuple):
 class Pruned(NamedTuple):
     after_id: int
     more: bool
+
+
+class AlertWork(NamedTuple):
+    waits: bool  # perhaps only for another transaction
+    more: bool  # that this daemon can go on with at once
 
 
 class Swept(NamedTuple):
@@ -163,6 +171,8 @@ class Store:
     def commit_cycle(self, cycle: OpenCycle, plans: list[Plan]) -> CommittedCycle:
         """Claim as planned, and commit. Locked jobs that have no plan are left as they were."""
         claim = self._query("claim", plans=plans, blocking=self._blocking)
+        alerts = self._locked_alerts(cycle)
+        take_changes = self._query("take_changes", alerts=alerts)
         wakeups = Query("next_wakeups", claimed_at=cycle.now)
         queries = []
         # Read after the heartbeat, so that none of them had been closed by its time.
@@ -177,13 +187,16 @@ class Store:
             if limited := [plan for plan in plans if plan.get("limited")]:
                 queries.append(Query("take_places", plans=limited, blocking=self._blocking))
             queries.append(claim)
+            if alerts:
+                queries.append(take_changes)
         self._run(*queries, Query("commit"), wakeups)
         if changed:
             self._stored_backends = roster
             self._roster.stored(roster)
         claimed = claim.answer or {"started": [], "refused": []}
+        news = {int(id): News(**row) for id, row in (take_changes.answer or {}).items()}
         return CommittedCycle(
-            started=[StartedGroup(**row) for row in claimed["started"]],
+            started=[StartedGroup(**row, news=news) for row in claimed["started"]],
             refused=[Outcome(**row) for row in claimed["refused"]],
             wakeups=_wakeups(**wakeups.answer),
         )
@@ -191,6 +204,12 @@ class Store:
     def upcoming_payloads(self, action: str, most: int) -> list[Upcoming]:
         rows = self._ask("upcoming_payloads", action=action, most=most, largest=_WORTH_FETCHING)
         return [Upcoming(**row) for row in rows]
+
+    def gather_changes(self, delay: float, spacing: float) -> AlertWork:
+        gather = Query("gather_changes", page_size=_OUTCOMES_PER_STEP, delay=delay, spacing=spacing)
+        left = Query("alert_work")
+        self._run(gather, left)
+        return AlertWork(left.answer["waits"], more=gather.answer and left.answer["more"])
 
     def drop_cancellations(self) -> None:
         self._ask("drop_cancellations")
@@ -275,6 +294,11 @@ class Store:
                 backends[session].add(session.ask(Query("backend_pid"), deadline(self._timeout)))
         if len(backends[ours]) > 1 or len(backends[other]) > 1 or backends[ours] == backends[other]:
             raise _SHARED_BACKENDS
+
+    def _locked_alerts(self, cycle: OpenCycle) -> list[str]:
+        """Their names. Only a cycle that has any pays for this round trip."""
+        jobs = [group.jobs for group in cycle.due if is_alert(group.schedule)]
+        return list(self._ask("locked_names", jobs=jobs)) if jobs else []
 
     def _end_own_backends(self) -> None:
         to_end = self._roster.to_end()

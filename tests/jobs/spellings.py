@@ -36,6 +36,9 @@ def generated(rng):
 
     if rng.random() < 0.15:
         return rng.choice(["@every ", "@EVERY ", "Every ", ""]) + rng.choice(["", part()]) + part()
+    if rng.random() < 0.05:
+        pattern = rng.choice(["", " ", " *", " Reports.*", "  a/[!b-d]?", " a b", " 'a'", "s"])
+        return rng.choice(["@trouble", " @Trouble"]) + pattern + rng.choice(["", "", "x" * 200])
     if rng.random() < 0.1:
         day = rng.choice(["2090-03-01", "2090-02-29", "2020-01-01", "0001-01-01", "9998-12-31"])
         time = rng.choice(["", "T03:00", " 23:59:59.5", "t24:00", "T03:00:60"])

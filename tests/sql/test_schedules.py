@@ -2,7 +2,6 @@
 
 import calendar
 import random
-import time
 from contextlib import closing
 from datetime import date, timedelta
 from itertools import islice
@@ -10,6 +9,7 @@ from itertools import islice
 import psycopg
 import pytest
 
+from interfaces.validation import judge_schedule
 from jobs.errors import BadInput
 from jobs.mistakes import MISTAKES
 from jobs.schedule import LOOKALIKES, schedule_spelling
@@ -59,7 +59,8 @@ def refusal(read, *args):
 
 
 def set_now(text, zone):
-    Schedule(text, zone).first(time.time())
+    if fault := judge_schedule(text, zone).fault:
+        raise fault
 
 
 def assert_agreement(db, texts, zone):
@@ -222,7 +223,7 @@ def respell(db, texts, **state):
     db.rows(schema.MIGRATIONS[RESPELLING] + QUERIES["commit"])
     jobs = db.rows(
         "SELECT j.*, (v.schedule, v.active, v.version) = (j.schedule, j.active, j.version) AS kept"
-        " FROM scheduler.job j LEFT JOIN scheduler.job_versions v USING (name)"
+        " FROM scheduler.job j LEFT JOIN scheduler.job_version v USING (name)"
         " ORDER BY name::integer"
     )
     assert all(job.kept and job.version == 2 for job in jobs if job.version > 1 or job.kept)
