@@ -1,5 +1,6 @@
-"""`make demo`: local servers in the folder named, a daemon, five jobs and a receiver."""
+"""`make demo`: local servers in the folder named, a daemon, five jobs, a receiver and an alert."""
 
+import json
 import os
 import signal
 import subprocess
@@ -13,12 +14,13 @@ from jobs.errors import BadInput
 
 EXAMPLES = Path(__file__).parent
 SCHEDULER = [sys.executable, "-m", "interfaces"]
+REFUSED = "reporting.retired_report"
 JOBS = [
     "ores.mq.metrics_scrape",
     "orders.reconcile",
     "compute.v1.reap.stale_results",
     "reporting.daily_risk",
-    "reporting.retired_report",
+    REFUSED,
 ]
 
 
@@ -52,10 +54,15 @@ def demo(folder, stack):
 
     key = folder / "reporting.key"
     key.write_text(scheduler("receiver-key", "reporting"))
-    receiver = start(sys.executable, EXAMPLES / "receiver.py", key, stdout=subprocess.PIPE)
+    for arguments in ([EXAMPLES / "receiver.py", key], [EXAMPLES / "alert_listener.py"]):
+        service = start(sys.executable, *arguments, stdout=subprocess.PIPE)
+        print(service.stdout.readline(), end="", flush=True)  # it listens
+        start("cat", stdin=service.stdout)
     scheduler("queue", "create", "orders")
-    print(receiver.stdout.readline(), end="", flush=True)  # it listens
-    start("cat", stdin=receiver.stdout)
+    if REFUSED in json.loads(scheduler("export"))["jobs"]:
+        # An earlier demo left it troubled, and an alert tells only of a change: let it recover.
+        scheduler("edit", REFUSED, 'body:={"report_definition_id": "daily_risk"}', "--overlap")
+        scheduler("fire", REFUSED, "--wait")
     for name in ("jobs.toml", "demo.toml"):
         scheduler("apply", EXAMPLES / name)
     # Once now, rather than wait for the top of the minute.
@@ -63,7 +70,8 @@ def demo(folder, stack):
         scheduler("fire", job)
     command = os.path.relpath(Path(sys.executable).with_name("scheduler"))
     print(
-        "\nThe jobs go on firing; the receiver refuses reporting.retired_report on purpose.\n"
+        f"\nThe jobs go on firing. The receiver refuses {REFUSED} on purpose,\n"
+        "which sets off the alert ops.alert.\n"
         f"In another terminal, try: {command} status --watch --local {folder}\n"
         "Ctrl-C stops everything.\n",
         flush=True,

@@ -25,6 +25,7 @@ _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ")
 _CUT = "[cut] "
 _OUTPUT_KEPT = RECORD_BYTES - len(_CUT)
 _LAST_LINE_BYTES = 500
+_VARIABLE_BYTES = 1 << 16  # more than any summary has, and half of what Linux takes
 _READ_AT_ONCE = 1 << 20  # all that a pipe can hold
 _BREATH = 0.002  # between reads, so that endless output takes little of the daemon's time
 _LOOK_EVERY_MS = 50
@@ -117,7 +118,9 @@ class RunCommand(Handler):
         if firing.report is not None:
             ours["SCHEDULER_REPORT_TEXT"] = firing.report["text"]
         inherited = {name.encode(): os.fsencode(text) for name, text in self._inherited.items()}
-        return inherited | {name.encode(): storable(text).encode() for name, text in ours.items()}
+        return inherited | {
+            name.encode(): storable(text, _VARIABLE_BYTES).encode() for name, text in ours.items()
+        }
 
 
 def _is_text(value: object) -> bool:

@@ -16,7 +16,14 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PACKAGES = "interfaces", "handlers", "sql", "jobs"
 OURS = "scheduler.py", "sql/*/*.sql", *(f"{package}/**/*.py" for package in PACKAGES)
-EXAMPLES = "jobs.toml", "receiver.py", "touch_file.py", "scheduler.service", "alerts.yml"
+EXAMPLES = (
+    "jobs.toml",
+    "receiver.py",
+    "alert_listener.py",
+    "touch_file.py",
+    "scheduler.service",
+    "alerts.yml",
+)
 # tzdata stands in for the zones that a host lacks.
 LIBRARIES = "psycopg", "typing-extensions", "nats-py", "croniter", "python-dateutil", "tzdata"
 # Of no use at run time, or telling of the environment that the library was installed in.

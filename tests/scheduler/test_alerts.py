@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.command import scheduler, scheduler_json
 from tests.support.nats_client import NatsClient
+from tests.support.scripts import put_script
 from tests.support.servers import wait_for
 from tests.support.staging import AT_THE_GATE, blocked, gate, prompt, put_unchecked, until_state
 
@@ -196,6 +197,17 @@ def test_a_firing_by_hand_is_a_test_on_either_type_of_message(db, start, nats):
             assert db.once("nats_publish", payload, "alert", schedule="@trouble").error is None
         client.flush()
     assert [json.loads(seen[0].body), seen[1].body] == [report, b"own"]
+
+
+def test_a_command_gets_all_of_a_long_summary(db, start, tmp_path):
+    put_script(tmp_path, "last-line", 'printf %s "$SCHEDULER_REPORT_TEXT" | tail -n 1')
+    db.put("alert", "run_command", {"command": "last-line"}, "@trouble")
+    for number in range(25):
+        db.put_sql(name := f"{number:0200}", f"SELECT '{'x' * 500}'::integer")
+        db.fire(name)
+    start(db, SCHEDULER_COMMANDS=tmp_path)
+    (firing,) = wait_for(lambda: db.firings("alert", "succeeded"))
+    assert firing.detail.startswith("Changes that are not shown here: 5.")
 
 
 def test_the_commands(db, start):
