@@ -22,7 +22,7 @@ from jobs.drafts import Draft, read_draft
 from jobs.errors import BadInput
 from jobs.fields import FIELDS, FLAG, Definition, written
 from jobs.payload import Payload
-from jobs.schedule import schedule_note
+from jobs.schedule import is_alert, schedule_note
 from scheduler import Schedule
 from sql.store.database import Database
 
@@ -100,8 +100,12 @@ def add(args: Args) -> None:
             )
         draft.raise_faults()
         validation.store(db.jobs, [draft])
-    heading = "It is paused; it would fire at:" if args.active is False else "Next:"
-    output.say(f"Added {draft.name}. {heading}")
+    paused = args.active is False
+    if is_alert(draft.definition["schedule"]):
+        output.say(f"Added {draft.name}." + (" It is paused." if paused else ""))
+    else:
+        heading = "It is paused; it would fire at:" if paused else "Next:"
+        output.say(f"Added {draft.name}. {heading}")
     _preview(draft.definition)
 
 

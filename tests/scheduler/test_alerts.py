@@ -212,7 +212,8 @@ def test_a_command_gets_all_of_a_long_summary(db, start, tmp_path):
 
 def test_the_commands(db, start):
     add = "add", "new", "@trouble Reports.*", "send_mq_message", "queue=alerts", "message_type=t"
-    assert "matches Reports.* turns troubled" in scheduler(db, *add).stderr
+    added, note = scheduler(db, *add).stderr.splitlines()
+    assert added == "Added new." and "matches Reports.* turns troubled" in note
     assert "'body' is required" in scheduler(db, "edit", "new", "--schedule", "1h", code=2).stderr
     lost = "add", "x", "@trouble", "nats_publish", "subject=a", "region=eu"
     assert "unknown key 'region'" in scheduler(db, *lost, code=2).stderr
