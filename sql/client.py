@@ -71,8 +71,12 @@ class Client:
     """Runs named queries. Instants arrive as text, intervals as seconds, and JSON unrounded."""
 
     def __init__(self, conn: psycopg.Connection[Any]) -> None:
-        self.conn = conn
         self._plans = QUERIES["command_plans"]
+        self.use(conn)
+
+    def use(self, conn: psycopg.Connection[Any]) -> None:
+        """From now on, as in place of a connection that was lost."""
+        self.conn = conn
         for sql_type, loader in _LOADERS.items():
             conn.adapters.register_loader(sql_type, loader)
 

@@ -1,4 +1,4 @@
-"""Acting on jobs: pause, resume, remove, fire, cancel, freeze and thaw."""
+"""Acting on jobs: pause, resume, remove, fire and cancel."""
 
 from collections.abc import Callable
 
@@ -6,16 +6,16 @@ from interfaces.commands import output, records
 from interfaces.commands.command import Args, Commands, add_command, count
 from interfaces.commands.connection import connect, poll
 from interfaces.commands.status import NO_DAEMON
+from interfaces.commands.times import in_zone, occurrences_between, parse_period
 from interfaces.lookup import existing_job, no_such_job, require_known
 from jobs.errors import BadInput, Faults
-from sql import Unusable
+from scheduler import Schedule
 from sql.store.database import Database
 from sql.store.firings import FiringRecord
-from sql.store.jobs import JobStore
+from sql.store.jobs import JobStore, StoredJob
 
 _MISSING_LISTED = 10
 _OUTCOME_POLL_SECONDS = 0.05
-_QUIET_POLL_SECONDS = 0.1
 
 
 def register(commands: Commands) -> None:
@@ -49,27 +49,18 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("name", metavar="NAME")
     parser.add_argument(
+        "--for",
+        dest="scheduled_for",
+        metavar="INSTANT",
+        help="the past occurrence that it stands for; in the job's zone if it has no offset",
+    )
+    parser.add_argument(
         "--wait", action="store_true", help="print the outcome, and exit 0 only if it succeeded"
     )
     parser = add_command(
         commands, "cancel", cancel, "stop a job's running firings", "scheduler cancel reindex"
     )
     parser.add_argument("name", metavar="NAME")
-    parser = add_command(
-        commands,
-        "freeze",
-        freeze,
-        "let nothing fire on its schedule until thaw",
-        "scheduler freeze --wait && ./upgrade.sh && scheduler thaw",
-    )
-    parser.add_argument("--wait", action="store_true", help="return once nothing is running")
-    add_command(
-        commands,
-        "thaw",
-        thaw,
-        "end a freeze or adopt a copy; nothing is caught up, pauses stay",
-        "scheduler thaw",
-    )
 
 
 def pause(args: Args) -> None:
@@ -117,8 +108,13 @@ def fire(args: Args) -> int:
         return firing if firing and firing.status != "running" else None
 
     with connect(args) as db:
-        name = existing_job(db.jobs, db.jobs.full_name(args.name)).name
-        firing_id = db.firings.fire(name)
+        job = existing_job(db.jobs, db.jobs.full_name(args.name))
+        name, instant = job.name, None
+        if args.scheduled_for is not None:
+            instant = _past_instant(args.scheduled_for, job, db.status.now())
+        firing_id = db.firings.fire(name, scheduled_for=instant)
+        if instant and not args.json:
+            output.say(f"It stands for {instant}.")
         if not db.status.situation().daemons:
             output.say(NO_DAEMON, f"Firing {firing_id} waits for it, within the job's grace.")
         if args.wait:
@@ -135,6 +131,17 @@ def fire(args: Args) -> int:
     return 0
 
 
+def _past_instant(text: str, job: StoredJob, now: float) -> str:
+    """A date means the job's occurrence on that day, if it has just one, and else midnight."""
+    schedule = Schedule(job.definition["schedule"], job.definition["timezone"])
+    period = parse_period("--for", text, schedule.zone, now)
+    within = occurrences_between(schedule, period.first, period.last, most=2)
+    instant = within[0] if len(within) == 1 else period.first
+    if instant > now:
+        raise BadInput(f"{in_zone(instant, schedule)} is yet to come", field="--for")
+    return in_zone(instant, schedule)
+
+
 def cancel(args: Args) -> None:
     with connect(args) as db:
         name = db.jobs.full_name(args.name)
@@ -144,42 +151,3 @@ def cancel(args: Args) -> None:
         output.say(f"Asked {output.counted(asked, 'firing')} of {name} to stop.")
     else:
         output.say(f"{name} is not running.")
-
-
-def freeze(args: Args) -> None:
-    with connect(args) as db:
-        db.status.freeze()
-        output.say("Frozen: nothing fires on its schedule until `scheduler thaw`.")
-        if args.wait:
-            poll(args, db, _quiet, every=_QUIET_POLL_SECONDS)
-            output.say("Nothing is running.")
-        elif running := db.status.situation().running:
-            output.say(f"Still running: {output.counted(running, 'firing')}; --wait waits.")
-
-
-def _quiet(db: Database) -> bool | None:
-    """True once nothing runs or is about to, and until then None."""
-    situation = db.status.situation()
-    if situation.running and not situation.daemons:
-        raise Unusable(
-            "frozen, but firings are recorded as running and no daemon is alive to close them",
-            "start one with `scheduler run`",
-        )
-    busy = situation.running
-    if situation.daemons:
-        busy += situation.requested  # a manual firing starts in a freeze too
-    output.progress(f"waiting for {output.counted(busy, 'firing')}" if busy else "")
-    return None if busy else True
-
-
-def thaw(args: Args) -> None:
-    with connect(args) as db:
-        before = db.status.situation()
-        db.status.thaw()
-    if before.is_copy:
-        output.say("Adopted this copy of the database.")
-    output.say(
-        "Thawed: jobs go on from their next occurrences."
-        if before.frozen_at
-        else "It was not frozen."
-    )

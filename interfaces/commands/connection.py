@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from typing import TypeVar
 
 import psycopg
@@ -36,9 +37,19 @@ def require_schema(version: int, database: str = "the database") -> None:
 
 
 def poll(
-    args: Args, db: Database, ask: Callable[[Database], Answer | None], *, every: float
+    args: Args,
+    db: Database,
+    ask: Callable[[Database], Answer | None],
+    *,
+    every: float,
+    at_first: float = inf,
+    endless: bool = False,
 ) -> Answer:
-    """Ask until there is an answer, through a restart of the database too."""
+    """Ask until there is an answer, through a restart of the database too.
+
+    The pauses double from `at_first` up to `every`. What is `endless` ends with its reader.
+    """
+    pause = min(at_first, every)
     while True:
         try:
             if (answer := ask(db)) is not None:
@@ -47,11 +58,12 @@ def poll(
             if not db.closed:
                 raise
             output.say("Lost the database; waiting for it.")
-        if not output.flush():  # --watch and --follow end with their reader
+        if not output.flush() and endless:
             sys.exit(0)
-        time.sleep(every)
+        time.sleep(pause)
+        pause = min(2 * pause, every)
         while db.closed:
             try:
-                db = Database(reach(database_url(args)))
+                db.client.use(reach(database_url(args)))
             except (Unusable, BadInput):  # --local finds no server while it is down
                 time.sleep(_RECONNECT_SECONDS)

@@ -100,13 +100,14 @@ def add(args: Args) -> None:
             )
         draft.raise_faults()
         validation.store(db.jobs, [draft])
+        offset = db.jobs.start_offset(draft.name, draft.definition)
     paused = args.active is False
     if is_alert(draft.definition["schedule"]):
         output.say(f"Added {draft.name}." + (" It is paused." if paused else ""))
     else:
         heading = "It is paused; it would fire at:" if paused else "Next:"
         output.say(f"Added {draft.name}. {heading}")
-    _preview(draft.definition)
+    _preview(draft.definition, offset)
 
 
 def edit(args: Args) -> None:
@@ -126,13 +127,14 @@ def edit(args: Args) -> None:
         draft.raise_faults()
         draft.version = old.version  # what it keeps was read at this version
         validation.store(db.jobs, [draft])
+        offset = db.jobs.start_offset(draft.name, draft.definition)
     if not draft.changes:
         output.say(f"{draft.name} is already so.")
         return
     changes = ", ".join(draft.changes)
     output.say(f"Changed {changes} of {draft.name}, now at version {draft.version}.")
-    if "schedule" in draft.changes or "timezone" in draft.changes:
-        _preview(draft.definition)
+    if {"schedule", "timezone", "spread"} & set(draft.changes):
+        _preview(draft.definition, offset)
 
 
 def _without(payload: Payload, keys: list[str]) -> Payload:
@@ -142,10 +144,10 @@ def _without(payload: Payload, keys: list[str]) -> Payload:
     return {key: value for key, value in payload.items() if key not in keys}
 
 
-def _preview(definition: Definition) -> None:
+def _preview(definition: Definition, offset: float) -> None:
     zone = definition["timezone"]
     schedule = Schedule(definition["schedule"], zone)
-    for instant in occurrences(schedule, time.time(), PREVIEWED):
+    for instant in occurrences(schedule, time.time(), PREVIEWED, offset):
         output.line(when(instant, zone))
     if note := schedule_note(schedule.form):
         output.say(note)

@@ -76,6 +76,9 @@ def history(args: Args) -> None:
 def _cells(firing: FiringRecord) -> Cells:
     seconds = records.took(firing)
     remark = one_line(firing.error or firing.detail or "")
+    if firing.manual:
+        stands_for = f", for {stamp(firing.scheduled_for)}"
+        remark = f"(manual{'' if firing.scheduled_for == firing.due_at else stands_for}) {remark}"
     return Cells(
         firing=str(firing.id),
         job=firing.job_name,
@@ -83,7 +86,7 @@ def _cells(firing: FiringRecord) -> Cells:
         when=relative(records.instant(firing)),
         status=records.outcome(firing.status, firing.warnings),
         took="" if seconds is None else span(seconds),
-        remark=f"(manual) {remark}" if firing.manual else remark,
+        remark=remark,
     )
 
 
@@ -100,4 +103,4 @@ def _follow(args: Args, db: Database, only: FiringFilter, since: float | None) -
     follower = Follower(db.firings, only)
     earlier = db.firings.newest(only, limit=args.limit, since=since)
     tell(follower.catch_up(earlier[::-1]))
-    poll(args, db, lambda db: tell(follower.step(db.firings)), every=_FOLLOW_SECONDS)
+    poll(args, db, lambda db: tell(follower.step(db.firings)), every=_FOLLOW_SECONDS, endless=True)

@@ -1,6 +1,7 @@
 """`scheduler show`: everything about one job."""
 
 import time
+from datetime import datetime
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from interfaces.commands.output import Styled
 from interfaces.commands.status import painted_state, print_hindrances
 from interfaces.commands.times import PREVIEWED, occurrences, span, when
 from interfaces.lookup import existing_job, no_such_job
+from jobs.durations import format_duration
 from jobs.errors import BadInput
 from jobs.fields import FIELDS, Definition, Place, written
 from jobs.payload import body_text, dumps
@@ -36,7 +38,8 @@ class Change(NamedTuple):
 class Report(NamedTuple):
     job: StoredJob
     status: JobState
-    upcoming: list[str]
+    start_offset: float
+    upcoming: list[str]  # when it will start
     durations: list[float]
     running: list[FiringRecord]
     last_error: FiringRecord | None
@@ -76,13 +79,13 @@ def _report(db: Database, name: str) -> Report:
     status = db.status.of_job(name)
     if status is None:  # it was removed just now
         raise no_such_job(db.jobs, name)
-    upcoming = []
+    offset, upcoming = db.jobs.start_offset(name, job.definition), []
     if is_alert(job.definition["schedule"]):
         upcoming = [status.next_at] if status.next_at else []
-    elif status.state in ("active", "pending"):
+    elif status.state == "pending" or status.next_at:
         try:
             schedule = Schedule(job.definition["schedule"], job.definition["timezone"])
-            upcoming = occurrences(schedule, time.time(), PREVIEWED)
+            upcoming = occurrences(schedule, _started_until(status, offset), PREVIEWED, offset)
         except BadInput as error:  # no daemon has seen it yet
             status = status._replace(invalid_reason=str(error))
     recent = db.firings.newest(FiringFilter(name), limit=_DURATIONS_SHOWN)
@@ -91,6 +94,7 @@ def _report(db: Database, name: str) -> Report:
     return Report(
         job=job,
         status=status,
+        start_offset=offset,
         upcoming=upcoming,
         durations=[seconds for seconds in durations if seconds is not None],
         running=db.firings.running(name),
@@ -98,6 +102,15 @@ def _report(db: Database, name: str) -> Report:
         warned=success if success and success.warnings else None,
         changes=_changes(db.jobs.versions(name, limit=_CHANGES_SHOWN + 1)),
     )
+
+
+def _started_until(status: JobState, offset: float) -> float:
+    """Later occurrences are yet to start. With an offset, some of those may have passed."""
+    now = time.time()
+    if not status.next_at:
+        return now
+    before_next = datetime.fromisoformat(status.next_at).timestamp() - 1
+    return min(now, max(now, before_next) - offset)
 
 
 def _changes(newest_first: list[Version]) -> list[Change]:
@@ -144,6 +157,7 @@ def _as_json(report: Report) -> dict[str, Any]:
         **written(report.job.definition),
         "version": report.job.version,
         **report.status._asdict(),
+        "start_offset": report.start_offset,
         "next": report.upcoming,
         "durations": report.durations,
         "running_firings": [firing._asdict() for firing in report.running],
@@ -176,6 +190,8 @@ def _print_firings(report: Report) -> None:
     watches = report.job.definition["active"] and is_alert(report.job.definition["schedule"])
     no_time = "when a job turns troubled or recovers" if watches else "none"
     output.labelled("next", "\n".join(when(at, zone) for at in report.upcoming) or no_time)
+    if report.start_offset:
+        output.labelled("offset", f"{format_duration(report.start_offset)} after each occurrence")
     if durations := report.durations:
         extremes = f"{span(min(durations))} to {span(max(durations))}"
         output.labelled("durations", f"{_bars(durations)}  {extremes}")

@@ -23,7 +23,7 @@ _MARKS = {
     "skipped": "s",
     "running": ">",
 }
-_STATE_COLOURS = {"paused": "yellow", "invalid": "red", "done": "dim"}
+_STATE_COLOURS = {"paused": "yellow", "invalid": "red", "done": "dim", "waiting": "cyan"}
 _OUTCOMES_SHOWN = 20
 _REFRESH_SECONDS = 2
 _LINES_AROUND_TABLE = 8
@@ -62,7 +62,7 @@ def painted_state(state: str) -> Styled:
 def status(args: Args) -> None:
     with connect(args) as db:
         if args.watch:
-            poll(args, db, lambda db: _report(args, db), every=_REFRESH_SECONDS)
+            poll(args, db, lambda db: _report(args, db), every=_REFRESH_SECONDS, endless=True)
         else:
             _report(args, db)
 

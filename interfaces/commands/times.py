@@ -1,7 +1,9 @@
 """Instants and durations, as people read and type them."""
 
 import time
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, date, datetime, timedelta, tzinfo
+from math import ceil, floor, inf
+from typing import NamedTuple
 
 from jobs.durations import DAY, HOUR, MINUTE, parse_duration
 from jobs.errors import QUOTED_VALUE, BadInput
@@ -17,6 +19,13 @@ _TENTHS_BELOW_SECONDS = 10
 _ROUNDS_TO_TWO = 1.95  # a unit is used from two of it: 90s says more than 2m
 _UNITS = (("d", DAY), ("h", HOUR), ("m", MINUTE), ("s", 1))
 _EARLIEST, _LATEST = 0, datetime(9001, 1, 1, tzinfo=UTC).timestamp()
+
+
+class Period(NamedTuple):
+    """From one instant to another, both included."""
+
+    first: float
+    last: float
 
 
 def span(seconds: float) -> str:
@@ -52,13 +61,24 @@ def when(instant: str | None, zone: str | None = None, *, brief: bool = False) -
     return f"{stamp(instant, zone, brief=brief)} ({relative(instant)})" if instant else ""
 
 
-def occurrences(schedule: Schedule, after: float, most: int) -> list[str]:
+def in_zone(instant: float, schedule: Schedule) -> str:
     """In ISO 8601, with the offset of the schedule's zone."""
-    found: list[str] = []
-    while len(found) < most and (at := schedule.after(after)) is not None:
-        found.append(datetime.fromtimestamp(at, schedule.zone).isoformat())
+    return datetime.fromtimestamp(instant, schedule.zone).isoformat()
+
+
+def occurrences_between(schedule: Schedule, first: float, last: float, most: int) -> list[int]:
+    found: list[int] = []
+    after = ceil(first) - 1
+    while len(found) < most and (at := schedule.after(after)) is not None and at <= last:
+        found.append(at)
         after = at
     return found
+
+
+def occurrences(schedule: Schedule, after: float, most: int, offset: float = 0) -> list[str]:
+    """With a spread job's `offset`, when it starts for each."""
+    found = occurrences_between(schedule, floor(after) + 1, inf, most)
+    return [in_zone(at + offset, schedule) for at in found]
 
 
 def parse_instant(field: str, text: str, zone: tzinfo | None = None) -> float:
@@ -71,6 +91,18 @@ def parse_instant(field: str, text: str, zone: tzinfo | None = None) -> float:
             field=field,
         )
     return instant
+
+
+def parse_period(field: str, text: str, zone: tzinfo, now: float) -> Period:
+    """An instant, `now`, or a date, which is its whole day in `zone`."""
+    if text.strip().lower() == "now":
+        return Period(now, now)
+    first = parse_instant(field, text, zone)
+    try:
+        next_day = date.fromisoformat(text.strip()) + timedelta(days=1)
+    except ValueError:
+        return Period(first, first)
+    return Period(first, parse_instant(field, next_day.isoformat(), zone) - 1)
 
 
 def parse_past(field: str, text: str) -> float:

@@ -85,7 +85,7 @@ class Metrics(Observer):
             ],
         )
         for name, help, histograms in (
-            ("lateness", "From the occurrence to the start of its action.", self.lateness),
+            ("lateness", "From when it was due to the start of its action.", self.lateness),
             ("duration", "From the start of an action to its outcome.", self.duration),
         ):
             samples = [s for action, h in histograms.items() for s in h.samples(action)]

@@ -167,5 +167,5 @@ SELECT id AS installation, (SELECT max(version) FROM scheduler.migration) AS sch
         WHERE (SELECT sees_all FROM scheduler.reader)
            OR tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[])) AS running,
        (SELECT retention FROM scheduler.setting) AS retention,
-       is_copy
+       is_copy, (SELECT pruned_until FROM scheduler.setting) AS pruned_until
 FROM scheduler.installation, scheduler.origin;

@@ -20,12 +20,14 @@ FROM (SELECT ARRAY[
         'scheduler.latest_firings',
         'scheduler.managed_tenants',
         'scheduler.overview',
+        'scheduler.start_offset',
         'scheduler.tenants',
         'scheduler.troubled_jobs',
         'scheduler.warned_jobs'
      ] AS reading, ARRAY[
         'scheduler.cancel',
         'scheduler.fire',
+        'scheduler.fire_missed',
         'scheduler.pause',
         'scheduler.put_group',
         'scheduler.put_job',

@@ -32,6 +32,9 @@ SELECT * FROM scheduler.firings WHERE job_name = %(name)s AND ended_at IS NULL O
 -- name: one_firing
 SELECT * FROM scheduler.firings WHERE job_name = %(name)s AND id = %(id)s;
 
+-- name: is_requested
+SELECT EXISTS (SELECT FROM scheduler.fire_requests WHERE id = %(id)s);
+
 -- name: newest_firing
 SELECT id FROM scheduler.latest_firings(most => 1);
 

@@ -34,6 +34,9 @@ UNION (SELECT name FROM scheduler.jobs WHERE name > %(name)s ORDER BY name LIMIT
 UNION (SELECT name FROM scheduler.jobs
        WHERE right(name, length(%(name)s) / 2) = right(%(name)s, length(%(name)s) / 2) LIMIT %(of_each_kind)s);
 
+-- name: start_offset
+SELECT scheduler.start_offset(%(name)s, make_interval(secs => %(spread)s));
+
 -- name: review_jobs
 SELECT version, changes, faults FROM scheduler.job_faults(%(jobs)s);
 
@@ -61,7 +64,7 @@ SELECT name FROM unnest(%(names)s::text[]) name
 WHERE scheduler.remove_job(name, if_version => %(if_version)s, if_exists => %(if_exists)s);
 
 -- name: fire_job
-SELECT scheduler.fire(%(name)s) AS id;
+SELECT scheduler.fire(%(name)s, scheduled_for => %(scheduled_for)s::timestamptz) AS id;
 
 -- name: cancel_job
 SELECT scheduler.cancel(%(name)s) AS firings;
@@ -70,4 +73,4 @@ SELECT scheduler.cancel(%(name)s) AS firings;
 SELECT scheduler.freeze();
 
 -- name: thaw
-SELECT scheduler.thaw();
+SELECT date_part('epoch', now()) FROM scheduler.thaw();

@@ -8,6 +8,9 @@ SELECT frozen_at, frozen_by, is_copy, running,
        (SELECT count(*) FROM scheduler.daemons WHERE alive AND draining) AS draining
 FROM scheduler.overview;
 
+-- name: now
+SELECT date_part('epoch', now());
+
 -- name: job_counts
 SELECT (SELECT count(*) FROM scheduler.jobs) AS total,
        (SELECT count(*) FROM scheduler.troubled_jobs) AS troubled,

@@ -10,6 +10,7 @@ from sql.store.admin import AdminStore
 from sql.store.firings import FiringStore
 from sql.store.groups import GroupStore
 from sql.store.jobs import JobStore
+from sql.store.missed import MissedStore
 from sql.store.status import StatusStore
 from sql.store.tenants import TenantStore
 
@@ -19,6 +20,7 @@ class Database:
         self.client = Client(conn)
         self.jobs = JobStore(self.client)
         self.firings = FiringStore(self.client)
+        self.missed = MissedStore(self.client)
         self.status = StatusStore(self.client)
         self.admin = AdminStore(self.client)
         self.groups = GroupStore(self.client)

@@ -48,9 +48,12 @@ class FiringStore:
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def fire(self, name: str) -> int:
+    def fire(self, name: str, scheduled_for: Instant | None = None) -> int:
         """Returns the id that the record will have."""
-        return self._client.value(int, "fire_job", name=name)
+        return self._client.value(int, "fire_job", name=name, scheduled_for=scheduled_for)
+
+    def is_requested(self, id: int) -> bool:
+        return self._client.value(bool, "is_requested", id=id)
 
     def cancel(self, name: str) -> int:
         """Returns how many firings were asked to stop."""

@@ -100,6 +100,12 @@ class JobStore:
         """The newest first."""
         return self._client.rows(_version, "job_changes", name=name, limit=limit)
 
+    def start_offset(self, name: str, definition: Definition) -> float:
+        """How many seconds after each occurrence such a job starts."""
+        if (spread := definition["spread"]) is None:
+            return 0
+        return self._client.value(float, "start_offset", name=name, spread=spread)
+
     def review(self, drafts: list[Draft]) -> list[Review]:
         """One for each draft, in order."""
         return self._client.rows(_review, "review_jobs", jobs=_as_job_rows(drafts))

@@ -53,6 +53,10 @@ class StatusStore:
     def situation(self) -> Situation:
         return self._client.row(Situation, "situation")
 
+    def now(self) -> float:
+        """By the database's clock, in seconds since the epoch."""
+        return self._client.value(float, "now")
+
     def counts(self) -> JobCounts:
         return self._client.row(JobCounts, "job_counts")
 
@@ -66,5 +70,6 @@ class StatusStore:
     def freeze(self) -> None:
         self._client.run("freeze")
 
-    def thaw(self) -> None:
-        self._client.run("thaw")
+    def thaw(self) -> float:
+        """Returns when, as `now` does."""
+        return self._client.value(float, "thaw")

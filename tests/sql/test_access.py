@@ -9,10 +9,17 @@ from sql import connect
 from tests.support.command import scheduler, scheduler_json
 from tests.support.servers import wait_for
 
-READ = {"job_faults", "full_name", "latest_firings", "last_error", "managed_tenants"}
+READ = {
+    "job_faults",
+    "full_name",
+    "latest_firings",
+    "last_error",
+    "managed_tenants",
+    "start_offset",
+}
 MANAGE = {
     *("put_job", "put_group", "remove_job", "pause", "resume", "schedule", "unschedule"),
-    *("fire", "cancel", "freeze", "thaw"),
+    *("fire", "fire_missed", "cancel", "freeze", "thaw"),
 }
 QUEUE = {"create_queue", "send", "read", "ack", "scrape_metrics"}
 OUR_PATH = "search_path=pg_catalog, pg_temp, pg_scheduler"

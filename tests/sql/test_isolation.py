@@ -14,6 +14,7 @@ OTHERS = ["secret", "other/secret"]
 CALLS = {
     "cancel": "scheduler.cancel(%s)",
     "fire": "scheduler.fire(%s)",
+    "fire_missed": "scheduler.fire_missed(%s, 'epoch', 0)",
     "full_name": "scheduler.full_name(%s)",
     "job_faults": "scheduler.job_faults(json_build_array(json_build_object('name', %s::text)))",
     "last_error": "scheduler.last_error(%s)",
@@ -30,7 +31,7 @@ CALLS = {
     "read": "scheduler_mq.read(%s)",
     "send": "scheduler_mq.send(%s, 't', 'b')",
 }
-MARKS = {"is_member"}
+READ_NOTHING = {"is_member", "start_offset"}
 # Each view that it may read, with whether it has rows of tenants or queues.
 VIEWS = {
     "scheduler.daemons": False,
@@ -98,7 +99,7 @@ def test_all_that_a_member_can_reach_has_a_rule_here(estate):
             f"SELECT proname FROM pg_proc WHERE pronamespace{OURS}"
             " AND has_function_privilege(oid, 'EXECUTE')"
         )
-        assert {row.proname for row in functions} == CALLS.keys() | MARKS
+        assert {row.proname for row in functions} == CALLS.keys() | READ_NOTHING
         relations = member.execute(
             "SELECT oid::regclass::text AS name, reloptions,"
             " has_table_privilege(oid, 'INSERT, UPDATE, DELETE, TRUNCATE, TRIGGER') AS writable"

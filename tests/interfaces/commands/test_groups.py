@@ -2,12 +2,16 @@
 
 import json
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from tests.interfaces.commands.test_tenants import new_role
+from tests.scheduler.test_groups import hold_the_place
 from tests.support.command import scheduler, scheduler_json
 from tests.support.database import NEVER, Database
+from tests.support.servers import wait_for
+from tests.support.staging import gate, now, soon, until_state
 
 FILE = """
 [tenants.billing]
@@ -135,3 +139,33 @@ def test_the_fields_are_set_kept_and_unset(db):
         assert cause in scheduler(db, "edit", "j", option, value, code=2).stderr
     scheduler(db, "edit", "j", "--group", "", "--spread", "none", "--no-remove-when-done")
     assert fields() == (None, "none", False)
+
+
+def test_a_spread_jobs_real_start_is_shown(db, start):
+    words = ["add", "abc", NEVER, "execute_sql", "statement=SELECT 1", "--spread", "1h"]
+    added = scheduler(db, *words).stdout
+    offset = db.value("SELECT scheduler.start_offset('abc', '1h')")
+    starts = datetime(2099, 1, 1, tzinfo=UTC) + offset
+    assert offset and scheduler_json(db, "show", "abc")["next"] == [starts.isoformat()]
+    start(db)
+    until_state(db, "abc", "active")
+    for text in (added, scheduler(db, "status").stdout, scheduler(db, "show", "abc").stdout):
+        assert f"{starts:%F %T} UTC" in text
+    # An occurrence that has passed is still the next, until its offset has too.
+    instant, at = soon(db)
+    db.put_sql("abc", "SELECT 1", at, spread=timedelta(hours=1))
+    wait_for(lambda: now(db) > instant and db.status("abc").state == "active")
+    shown = scheduler_json(db, "show", "abc")
+    assert list(map(datetime.fromisoformat, shown["next"])) == [instant + offset]
+    assert shown["start_offset"] == offset.total_seconds()
+
+
+def test_a_job_in_its_groups_line_is_shown_as_waiting(db, start):
+    start(db)
+    with gate(db):
+        hold_the_place(db)
+        db.put_sql("j", "SELECT 1", "@every 1s", concurrency_group="g")
+        until_state(db, "j", "waiting")
+        shown = scheduler_json(db, "show", "j")
+        assert (shown["state"], len(shown["next"])) == ("waiting", 3)
+        assert scheduler(db, "status").stdout.splitlines()[-1].split()[:2] == ["j", "waiting"]

@@ -17,6 +17,7 @@ DEFINITION = ["@yearly", "send_mq_message", "queue=invoices", "message_type=t", 
 # Each is given a job's name in place of {}, and answers alike whether or not another has that job.
 NAMING = {
     "add": ["{}", *DEFINITION],
+    "backfill": ["{}", "--from", "2020-01-01", "--to", "2020-01-02", "--again"],
     "edit": ["{}", "--grace", "1m"],
     **{name: ["{}"] for name in ("show", "history", "pause", "resume", "remove", "fire", "cancel")},
 }
@@ -37,12 +38,13 @@ REFUSED = {
     "grant": (["postgres", "read"], OWNER),
     "revoke": (["postgres", "read"], OWNER),
     "run": ([], OWNER),
+    "import-pg-cron": ([], OWNER),
     "freeze": ([], EVERY_JOB),
     "thaw": ([], EVERY_JOB),
     "queue create": (["q"], NO_GRANT),
     "queue list": ([], NO_GRANT),
 }
-IDLE = {"next": ["@daily"], "init": [], "import-pg-cron": []}
+IDLE = {"next": ["@daily"], "init": []}
 
 
 def subcommands(parser, prefix=""):
@@ -101,9 +103,9 @@ def answer(url, name, *words, input=""):
     return done.returncode, told
 
 
-@pytest.mark.parametrize("command", [*NAMING, "apply", "apply --dry-run"])
+@pytest.mark.parametrize("command", [*NAMING, "fire --for 2020-01-01", "apply", "apply --dry-run"])
 def test_anothers_job_looks_like_a_missing_one(live, command):
-    words = [*command.split(), *NAMING.get(command, ["-"])]
+    words = [*command.split(), *NAMING.get(command.split()[0], ["-"])]
     fields = {"schedule": "@yearly", "action": "send_mq_message", "payload": LETTER}
     file = json.dumps({"jobs": {"{}": fields}})
     for url, prefix in ((live.member, "rival/"), (live.of_two, "")):
@@ -138,7 +140,7 @@ def test_what_is_not_for_a_member_is_refused_with_the_reason(live, command):
 @pytest.mark.parametrize("command", IDLE)
 def test_the_rest_find_nothing_to_do(live, command):
     done = scheduler(live.member, command, *IDLE[command], code=None)
-    assert done.returncode == 0 or "has no pg_cron" in done.stderr
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_member_works_with_short_names(live):
@@ -156,6 +158,8 @@ def test_a_member_works_with_short_names(live):
     assert scheduler_json(live.member, "history", "secret", "--since", "1h") == [record]
     assert scheduler_json(live.member, "show", "secret")["tenant"] == "billing"
     assert {job["tenant"] for job in scheduler_json(live.member, "status")["jobs"]} == {"billing"}
+    [past] = scheduler_json(live.member, "backfill", "secret", *NAMING["backfill"][1:])["firings"]
+    assert (past["job_name"], past["status"]) == ("billing/secret", "succeeded")
     assert "not running" in run("cancel", "secret").stderr
     run("remove", "secret")
     assert "removed it" in run("show", "secret", code=2).stderr

@@ -51,6 +51,13 @@ class Site:
         return wait_for(matching, what=expected)
 
 
+def test_lateness_counts_from_when_a_firing_was_due(db, start):
+    site = Site(db, start)
+    db.put_sql("j", "SELECT 1")
+    scheduler(db, "fire", "j", "--for", "2020-01-01", "--wait")
+    site.shows(**{'firing_lateness_seconds_bucket{action="execute_sql",le="60"}': 1})
+
+
 def test_the_metrics_follow_the_firings(db, nats, start):
     site = Site(db, start, NATS_URL=nats.url.replace("//", "//me:hunter2@"))
     odd = 'a "quoted" \\ naïve name'
