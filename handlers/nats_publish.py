@@ -6,7 +6,13 @@ from handlers import Context, Delivery, Firing, Sender
 from handlers.transport.acknowledgements import read_acknowledgement
 from handlers.transport.bridge import Bridge
 from handlers.transport.message import Message, check_headers, check_subject, headers_for
-from handlers.transport.permissions import LimitedHandler, check_pattern, matches, with_report
+from handlers.transport.permissions import (
+    LimitedHandler,
+    check_pattern,
+    check_tenants_headers,
+    matches,
+    with_report,
+)
 from handlers.transport.signing import SigningSender
 from jobs.errors import BadInput
 from jobs.payload import Payload, body_text, is_slip, refuse_unknown, text_at
@@ -17,8 +23,6 @@ ACTION = "nats_publish"
 _KEYS = frozenset({"subject", "receiver", "body", "headers", "expect"})
 # Without a body, `tenant` and its near misses may be the application's own keys.
 _KEYS_BESIDE_BODY = _KEYS | {"tenant"}
-# Servers obey the first kind, as in Nats-Rollup, and receivers trust the second.
-_NOT_FOR_TENANTS = ("nats-", "scheduler-")
 # One letter from a key of ours, but far more likely meant as they are.
 _ORDINARY_WORDS = frozenset({"received", "expert", "subjects", "boy"})
 _LONGEST_SLIP = max(map(len, _KEYS)) + 1
@@ -58,9 +62,7 @@ class NatsPublish(LimitedHandler):
     def check_within(self, payload: Payload, destinations: list[str]) -> None:
         if "tenant" in payload:
             raise BadInput("a tenant's job may not set 'tenant'", "its messages name its own")
-        for name in payload.get("headers", ()):
-            if name.lower().startswith(_NOT_FOR_TENANTS):
-                raise BadInput(f"a tenant's job may not set the header {name}")
+        check_tenants_headers(payload)
         for pattern in destinations:
             if matches(pattern, payload["subject"]):
                 return

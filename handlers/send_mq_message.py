@@ -4,8 +4,21 @@ from functools import partial
 
 from handlers import Context, Delivery, Firing, Sender
 from handlers.transport.bridge import Bridge
-from handlers.transport.message import Message, check_header_value, check_subject, headers_for
-from handlers.transport.permissions import LimitedHandler, check_pattern, matches, with_report
+from handlers.transport.message import (
+    Message,
+    check_header_value,
+    check_headers,
+    check_subject,
+    headers_for,
+    occurrence_text,
+)
+from handlers.transport.permissions import (
+    LimitedHandler,
+    check_pattern,
+    check_tenants_headers,
+    matches,
+    with_report,
+)
 from handlers.transport.queue_writer import QueueWriter
 from handlers.transport.receipts import read_receipt
 from jobs.errors import QUOTED_NAME, BadInput
@@ -14,8 +27,9 @@ from sql.store.messages import QueueMessage
 
 ACTION = "send_mq_message"
 
-_KEYS = frozenset({"queue", "message_type", "body"})
+_KEYS = frozenset({"queue", "message_type", "body", "headers"})
 _JETSTREAM = "jetstream:"
+_TYPE_HEADER = "Message-Type"
 
 
 class SendMqMessage(LimitedHandler):
@@ -25,19 +39,22 @@ class SendMqMessage(LimitedHandler):
     destination_key = "queue"
     before_subject = _JETSTREAM
 
-    def check(self, payload: Payload) -> QueueMessage:
+    def check(self, payload: Payload) -> None:
         refuse_unknown(payload, _KEYS)
         queue, message_type = text_at(payload, "queue"), text_at(payload, "message_type")
         if queue.startswith(_JETSTREAM):
             check_subject("queue", queue.removeprefix(_JETSTREAM))
             check_header_value("'message_type'", message_type)
+            if "headers" in payload:
+                check_headers(payload["headers"], also_ours=_TYPE_HEADER)
         elif ":" in queue:
             raise BadInput(
                 "'queue' must be a built-in queue's name (no colon) or jetstream:SUBJECT"
             )
+        elif "headers" in payload:
+            raise BadInput("'headers' needs jetstream:SUBJECT: a built-in queue keeps none")
         if "body" not in payload:
             raise BadInput("'body' is required")
-        return QueueMessage(queue, message_type, body_text(payload["body"]))
 
     def check_destination(self, destination: str) -> None:
         if destination.startswith(_JETSTREAM):
@@ -49,6 +66,7 @@ class SendMqMessage(LimitedHandler):
             )
 
     def check_within(self, payload: Payload, destinations: list[str]) -> None:
+        check_tenants_headers(payload)
         wanted = payload["queue"]
         if wanted in destinations:
             return
@@ -71,17 +89,22 @@ class SendMqMessage(LimitedHandler):
         return [self._built_in, self._bridge]
 
     def prepare(self, firing: Firing) -> Delivery:
-        wanted = self.check(with_report(firing))
+        payload = with_report(firing)
+        self.check(payload)
         if firing.tenant is not None:
             self.enforce(firing)
-        if not wanted.queue.startswith(_JETSTREAM):
-            return Delivery(self._built_in, wanted)
-        typed = {"Message-Type": wanted.message_type}
-        subject = wanted.queue.removeprefix(_JETSTREAM)
+        queue, message_type = payload["queue"], payload["message_type"]
+        body = body_text(payload["body"])
+        if not queue.startswith(_JETSTREAM):
+            scheduled_for = occurrence_text(firing.scheduled_for)
+            row = QueueMessage(queue, message_type, body, firing.job_name, firing.id, scheduled_for)
+            return Delivery(self._built_in, row)
+        headers = {_TYPE_HEADER: message_type, **payload.get("headers", {})}
+        subject = queue.removeprefix(_JETSTREAM)
         message = Message(
             subject,
-            headers_for(firing, self._context.installation.id, firing.tenant, typed),
-            wanted.body.encode(),
+            headers_for(firing, self._context.installation.id, firing.tenant, headers),
+            body.encode(),
             partial(read_receipt, subject),
         )
         return Delivery(self._bridge, message)

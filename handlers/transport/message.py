@@ -91,13 +91,14 @@ def check_header_value(key: str, value: object) -> None:
         raise BadInput(f"{key} must be one line of text, with no space at either end")
 
 
-def check_headers(headers: object) -> None:
+def check_headers(headers: object, also_ours: str = "") -> None:
+    """`also_ours` names a further header that the scheduler sets on this kind of message."""
     if not isinstance(headers, dict):
         raise BadInput('\'headers\' must be an object, such as {"Trace-Id": "7"}')
     for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name):
             raise BadInput(f"'headers': {name[:200]!r} is no header name", "use letters, digits, -")
-        if name.lower() in _OUR_HEADERS:
+        if name.lower() in _OUR_HEADERS or name.lower() == also_ours.lower():
             raise BadInput(f"'headers' may not set {name}: the scheduler does")
         check_header_value(f"'headers': {name!r}", value)
 
@@ -116,7 +117,7 @@ def headers_for(
     firing: Firing, installation: str, tenant: str | None, more: Mapping[str, str]
 ) -> dict[str, str]:
     """The message id depends on the occurrence, not on its record, so it survives a restore."""
-    stamp = _stamp(firing.scheduled_for)
+    stamp = occurrence_text(firing.scheduled_for)
     manual = f"/manual-{firing.id}" if firing.manual else ""
     headers = {
         "Scheduler-Job": firing.job_name,
@@ -131,5 +132,5 @@ def headers_for(
 
 
 @lru_cache(maxsize=1)  # firings come in the order of their occurrences
-def _stamp(instant: datetime) -> str:
+def occurrence_text(instant: datetime) -> str:
     return instant.isoformat().replace("+00:00", "Z")

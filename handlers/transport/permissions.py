@@ -11,6 +11,8 @@ from jobs.payload import Payload, read_stored
 _WORD = r"[^.*> ]+"
 _PATTERN = re.compile(rf"(?:(?:{_WORD}|\*)\.)*(?:{_WORD}|\*|>)")
 _REMEMBERED_VALUES = 50_000
+# Servers obey the first kind, as in Nats-Rollup, and receivers trust the second.
+_HEADERS_NOT_FOR_TENANTS = ("nats-", "scheduler-")
 
 
 class LimitedHandler(BatchHandler):
@@ -95,6 +97,12 @@ def with_report(firing: Firing) -> Payload:
     """Its payload. An alert's that has no body gets the report."""
     report = firing.report
     return firing.payload if report is None else {"body": report} | firing.payload
+
+
+def check_tenants_headers(payload: Payload) -> None:
+    for name in payload.get("headers", ()):
+        if name.lower().startswith(_HEADERS_NOT_FOR_TENANTS):
+            raise BadInput(f"a tenant's job may not set the header {name}")
 
 
 def check_pattern(pattern: str) -> None:

@@ -1,13 +1,12 @@
-"""Setting up: queue, receiver-key, grant and revoke."""
+"""Setting up: receiver-key, grant and revoke."""
 
 import sys
 
 from interfaces.commands import output
 from interfaces.commands.command import Args, Commands, add_command
 from interfaces.commands.connection import connect
-from interfaces.commands.times import span
 from jobs.errors import BadInput
-from sql.store.admin import Grant, Queue
+from sql.store.admin import Grant
 
 # HS256 asks for a key as long as its hash, and one captured token gives a short key away.
 _SHORTEST_KEY = 32
@@ -23,14 +22,6 @@ _TENANT_LEVELS = {"read": "read the jobs and firings", "manage": "define and run
 
 
 def register(commands: Commands) -> None:
-    example = "scheduler queue create orders"
-    parser = add_command(commands, "queue", list_queues, "create or list built-in queues", example)
-    verbs = parser.add_subparsers(metavar="create|list", required=True)
-    parser = add_command(verbs, "create", create_queue, "create a queue if it is new", example)
-    parser.add_argument("name", metavar="NAME")
-    summary = "list the queues, their depths and oldest messages"
-    add_command(verbs, "list", list_queues, summary, "scheduler queue list", json=True)
-
     parser = add_command(
         commands,
         "receiver-key",
@@ -56,31 +47,6 @@ def register(commands: Commands) -> None:
         scope = parser.add_mutually_exclusive_group()
         scope.add_argument("--tenant", metavar="NAME", help="read or manage only its jobs")
         scope.add_argument("--queue", metavar="NAME", help="with the level queue: only this one")
-
-
-def create_queue(args: Args) -> None:
-    with connect(args) as db:
-        new = db.admin.create_queue(args.name)
-    output.say(f"Created queue {args.name}." if new else f"Queue {args.name} exists already.")
-
-
-def list_queues(args: Args) -> None:
-    with connect(args) as db:
-        queues = db.admin.queues()
-    if args.json:
-        output.json([queue._asdict() for queue in queues])
-    elif queues:
-        output.table(("queue", "depth", "oldest"), map(_cells, queues), cut=("queue",))
-    else:
-        output.say("No queues yet; `scheduler queue create NAME` makes one.")
-
-
-def _cells(queue: Queue) -> list[str]:
-    return [
-        queue.queue,
-        str(queue.depth),
-        "" if queue.oldest_age is None else span(queue.oldest_age),
-    ]
 
 
 def read_new_key() -> str:

@@ -32,7 +32,8 @@ _MODULES = {
     "pg_cron": ("import-pg-cron",),
     "init": ("init",),
     "tenants": ("tenant",),
-    "admin": ("queue", "receiver-key", "grant", "revoke"),
+    "queues": ("queue",),
+    "admin": ("receiver-key", "grant", "revoke"),
     "check": ("check",),
 }
 
@@ -41,7 +42,7 @@ _SIGNALLED = 128  # plus the signal, as in a shell
 # SQLSTATEs with which our functions, or the server, refuse what the user typed.
 _REFUSALS = ("22", "42704", "55000")
 _OWNER_ONLY = {"init", "run", "grant", "revoke", "receiver-key"}
-_OWNER_ONLY |= {"tenant put", "tenant remove", "tenant key"}
+_OWNER_ONLY |= {"tenant put", "tenant remove", "tenant key", "queue drop"}
 _FOR_ALL_JOBS = {"freeze", "thaw"}
 # What argparse would quote: a password in a URL or a conninfo, and the KEY of --set=KEY.
 _SECRET = re.compile(r"(?<=://).*(?=@)|(?<=password)\s*=.*|(?<=explicit argument ).*", re.DOTALL)

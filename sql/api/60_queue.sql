@@ -1,13 +1,38 @@
 -- The built-in queue: at-least-once delivery, oldest first.
 
+-- For each of this schema's views, which queues the role that is reading may see in it. As with
+-- scheduler.reader, it calls no function of ours.
+CREATE OR REPLACE VIEW scheduler_mq.reader AS
+SELECT c.relname AS view_name,
+       CASE
+           WHEN has_function_privilege('scheduler_mq.uses_all()'::regprocedure, 'EXECUTE') THEN true
+           WHEN has_function_privilege('scheduler_mq.is_member()'::regprocedure, 'EXECUTE') THEN false
+           -- It was granted the view by hand.
+           WHEN has_any_column_privilege(c.oid, 'SELECT') THEN true
+           -- It reads through someone's own view, which may be a member's if there is one.
+           ELSE NOT EXISTS (SELECT FROM pg_proc p, aclexplode(p.proacl) g
+                            WHERE p.oid = 'scheduler_mq.is_member()'::regprocedure
+                              AND g.grantee <> p.proowner)
+       END AS sees_all
+FROM pg_class c WHERE c.relnamespace = 'scheduler_mq'::regnamespace;
+
 CREATE OR REPLACE VIEW scheduler_mq.queues WITH (security_barrier) AS
 SELECT q.name AS queue, m.depth, clock_timestamp() - m.oldest AS oldest_age, q.created_at
 FROM scheduler_mq.queue q,
      LATERAL (SELECT count(*) AS depth, min(sent_at) AS oldest
               FROM scheduler_mq.message WHERE queue = q.name) m
-WHERE has_function_privilege('scheduler_mq.uses_all()'::regprocedure, 'EXECUTE')
-   OR NOT has_function_privilege('scheduler_mq.is_member()'::regprocedure, 'EXECUTE')
+WHERE (SELECT sees_all FROM scheduler_mq.reader WHERE view_name = 'queues')
    OR q.name IN (SELECT queue FROM scheduler.inherited_grants WHERE role_name = current_user);
+
+-- It has its own order, since a query's ORDER BY cannot reach an index through the barrier.
+CREATE OR REPLACE VIEW scheduler_mq.messages WITH (security_barrier) AS
+SELECT m.queue, m.id, m.message_type, m.body, m.sent_at, m.deliveries,
+       CASE WHEN m.hidden_until > statement_timestamp() THEN m.hidden_until END AS hidden_until,
+       m.job_name, m.firing_id, m.scheduled_for
+FROM scheduler_mq.message m
+WHERE (SELECT sees_all FROM scheduler_mq.reader WHERE view_name = 'messages')
+   OR m.queue = ANY (ARRAY(SELECT queue FROM scheduler.inherited_grants WHERE role_name = current_user))
+ORDER BY m.queue, m.id;
 
 -- Returns whether the queue is new.
 CREATE OR REPLACE FUNCTION scheduler_mq.create_queue(queue text) RETURNS boolean
@@ -18,7 +43,12 @@ BEGIN
             'queue: use 1 to 200 characters, none of them a colon or a control character';
     END IF;
     INSERT INTO scheduler_mq.queue (name) VALUES (queue) ON CONFLICT DO NOTHING;
-    RETURN FOUND;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    -- Left by a send that committed after an earlier queue of this name was dropped.
+    DELETE FROM scheduler_mq.message m WHERE m.queue = create_queue.queue;
+    RETURN true;
 END $$;
 
 -- Removes it with its messages, and returns whether it was there. For the owner alone.
@@ -34,18 +64,28 @@ BEGIN
 END $$;
 
 -- Returns each message's id, or null where there is no such queue: one refusal spoils no batch.
-CREATE OR REPLACE FUNCTION scheduler_mq.send_many(queues text[], message_types text[], bodies text[])
-RETURNS bigint[] LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION scheduler_mq.send_many(
+    queues text[], message_types text[], bodies text[],
+    job_names text[] DEFAULT NULL, firing_ids bigint[] DEFAULT NULL, occurrences timestamptz[] DEFAULT NULL
+) RETURNS bigint[] LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    known CONSTANT text[] := ARRAY(
-        SELECT name FROM scheduler_mq.queue WHERE name = ANY (queues));
-    ids CONSTANT bigint[] := ARRAY(
+    known text[];
+    ids bigint[];
+    target record;
+BEGIN
+    FOR target IN SELECT name, channel FROM scheduler_mq.queue WHERE name = ANY (queues) LOOP
+        known := known || target.name;
+        IF target.channel IS NOT NULL THEN
+            PERFORM pg_notify(target.channel, '');
+        END IF;
+    END LOOP;
+    ids := ARRAY(
         SELECT CASE WHEN q IN (SELECT unnest(known)) THEN nextval('scheduler_mq.message_id') END
         FROM unnest(queues) q);
-BEGIN
-    INSERT INTO scheduler_mq.message (id, queue, message_type, body)
-    SELECT m.id, m.queue, m.message_type, m.body
-    FROM unnest(ids, queues, message_types, bodies) AS m (id, queue, message_type, body)
+    INSERT INTO scheduler_mq.message (id, queue, message_type, body, job_name, firing_id, scheduled_for)
+    SELECT m.id, m.queue, m.message_type, m.body, m.job_name, m.firing_id, m.scheduled_for
+    FROM unnest(ids, queues, message_types, bodies, job_names, firing_ids, occurrences)
+         AS m (id, queue, message_type, body, job_name, firing_id, scheduled_for)
     WHERE m.id IS NOT NULL;
     RETURN ids;
 END $$;
@@ -114,17 +154,79 @@ BEGIN
     END IF;
 END $$;
 
--- Returns whether the message was still there.
+-- Returns whether the message was still there and, given `deliveries`, has not been read again.
 CREATE OR REPLACE FUNCTION scheduler_mq.ack(
-    queue text, id bigint, caller scheduler.caller DEFAULT current_user
+    queue text, id bigint, deliveries integer DEFAULT NULL, caller scheduler.caller DEFAULT current_user
 ) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off AS $$
 BEGIN
     IF scheduler_mq.is_hidden(queue, caller) THEN
         RETURN false;
     END IF;
-    DELETE FROM scheduler_mq.message m WHERE m.queue = ack.queue AND m.id = ack.id;
+    DELETE FROM scheduler_mq.message m
+    WHERE m.queue = ack.queue AND m.id = ack.id AND m.deliveries = coalesce(ack.deliveries, m.deliveries);
     RETURN FOUND;
+END $$;
+
+-- Ends the message's hold `hide_for` from now. Returns what ack() would.
+CREATE OR REPLACE FUNCTION scheduler_mq.hide(
+    queue text, id bigint, hide_for interval, deliveries integer DEFAULT NULL,
+    caller scheduler.caller DEFAULT current_user
+) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off AS $$
+BEGIN
+    IF (hide_for >= '0') IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'hide_for must not be negative or null';
+    ELSIF scheduler_mq.is_hidden(queue, caller) THEN
+        RETURN false;
+    END IF;
+    UPDATE scheduler_mq.message m SET hidden_until = clock_timestamp() + hide_for
+    WHERE m.queue = hide.queue AND m.id = hide.id AND m.deliveries = coalesce(hide.deliveries, m.deliveries);
+    IF NOT FOUND THEN
+        RETURN false;
+    ELSIF hide_for = '0' THEN
+        PERFORM pg_notify(q.channel, '') FROM scheduler_mq.queue q
+        WHERE q.name = hide.queue AND q.channel IS NOT NULL;
+    END IF;
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION scheduler_mq.require_queue(queue text, caller text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF scheduler_mq.is_hidden(queue, caller)
+       OR NOT EXISTS (SELECT FROM scheduler_mq.queue q WHERE q.name = require_queue.queue) THEN
+        PERFORM scheduler_mq.no_such_queue(queue);
+    END IF;
+END $$;
+
+-- Makes the session listen on the queue's channel, and returns that. Any role may listen on any
+-- channel, so the name is random: only those who may use the queue learn when it gets a message.
+-- Until the first call a queue has no channel and notifies nothing: commits that notify wait for
+-- each other, and such a transaction cannot be prepared.
+CREATE OR REPLACE FUNCTION scheduler_mq.listen(queue text, caller scheduler.caller DEFAULT current_user)
+RETURNS text LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    its_channel text;
+BEGIN
+    PERFORM scheduler_mq.require_queue(queue, caller);
+    UPDATE scheduler_mq.queue q SET channel = 'scheduler_mq_' || replace(gen_random_uuid()::text, '-', '')
+    WHERE q.name = listen.queue AND q.channel IS NULL;
+    SELECT q.channel INTO STRICT its_channel FROM scheduler_mq.queue q WHERE q.name = listen.queue;
+    EXECUTE format('LISTEN %I', its_channel);
+    RETURN its_channel;
+END $$;
+
+-- Deletes its messages, held or not, and returns how many.
+CREATE OR REPLACE FUNCTION scheduler_mq.purge_queue(queue text, caller scheduler.caller DEFAULT current_user)
+RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    deleted bigint;
+BEGIN
+    PERFORM scheduler_mq.require_queue(queue, caller);
+    DELETE FROM scheduler_mq.message m WHERE m.queue = purge_queue.queue;
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    RETURN deleted;
 END $$;
 
 CREATE OR REPLACE FUNCTION scheduler_mq.scrape_metrics() RETURNS void

@@ -37,6 +37,10 @@ FROM (SELECT ARRAY[
         'scheduler.unschedule'
      ] AS managing, ARRAY[
         'scheduler_mq.ack',
+        'scheduler_mq.hide',
+        'scheduler_mq.listen',
+        'scheduler_mq.messages',
+        'scheduler_mq.purge_queue',
         'scheduler_mq.queues',
         'scheduler_mq.read',
         'scheduler_mq.send'

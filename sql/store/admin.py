@@ -12,6 +12,18 @@ class Queue(NamedTuple):
     created_at: Instant
 
 
+class StoredMessage(NamedTuple):
+    id: int
+    message_type: str
+    body: str
+    sent_at: Instant
+    deliveries: int
+    hidden_until: Instant | None
+    job_name: str | None
+    firing_id: int | None
+    scheduled_for: Instant | None
+
+
 class Grant(NamedTuple):
     role: str
     level: str
@@ -29,6 +41,21 @@ class AdminStore:
 
     def queues(self) -> list[Queue]:
         return self._client.rows(Queue, "list_queues")
+
+    def has_queue(self, name: str) -> bool:
+        return self._client.value(bool, "has_queue", name=name)
+
+    def messages(self, name: str, limit: int | None) -> list[StoredMessage]:
+        """The oldest first."""
+        return self._client.rows(StoredMessage, "list_messages", name=name, limit=limit)
+
+    def purge_queue(self, name: str) -> int:
+        """Returns how many messages it had."""
+        return self._client.value(int, "purge_queue", name=name)
+
+    def drop_queue(self, name: str) -> bool:
+        """Returns whether it was there."""
+        return self._client.value(bool, "drop_queue", name=name)
 
     def receiver_key(self, name: str) -> str:
         return self._client.value(str, "receiver_key", name=name)

@@ -11,6 +11,9 @@ class QueueMessage:
     queue: str
     message_type: str
     body: str
+    job_name: str
+    firing_id: int
+    scheduled_for: str  # ISO 8601
 
     @property
     def size(self) -> int:
@@ -26,6 +29,9 @@ def send_messages(
         queues=[message.queue for message in messages],
         message_types=[message.message_type for message in messages],
         bodies=[message.body for message in messages],
+        job_names=[message.job_name for message in messages],
+        firing_ids=[message.firing_id for message in messages],
+        occurrences=[message.scheduled_for for message in messages],
     )
     ids: list[int | None] = session.ask(query, while_waiting)
     return ids

@@ -2,7 +2,8 @@
 -- of the API gets its guard here, named below or not. ../api/80_guards.sql has the functions.
 DO $guards$
 DECLARE
-    -- Nothing else depends on their rows, so a direct write takes full effect.
+    -- Nothing else depends on their rows, so a direct write takes full effect. For messages, see
+    -- the end.
     open_tables CONSTANT text[] :=
         ARRAY['scheduler.receiver_key', 'scheduler_mq.message', 'scheduler_mq.queue_stats'];
     -- No upgrade inserts rows that both sides of a subscription would have, and these are busy.
@@ -49,7 +50,8 @@ BEGIN
             ('{scheduler.migration, scheduler.api_object, scheduler.time_zone}',
              'only `scheduler init` writes it'),
             ('{scheduler_mq.queue, scheduler_mq.queues}',
-             'use scheduler_mq.create_queue() or scheduler_mq.drop_queue()')
+             'use scheduler_mq.create_queue() or scheduler_mq.drop_queue()'),
+            ('{scheduler_mq.messages}', 'use scheduler_mq.send(), scheduler_mq.hide() or scheduler_mq.ack()')
         )
         SELECT o.kind, o.name, o.sql_name, coalesce(a.remedy, any_remedy) AS remedy
         FROM scheduler.upgrade_object o JOIN pg_class c ON c.oid = o.oid
@@ -83,4 +85,12 @@ BEGIN
             EXECUTE format('ALTER TABLE %s ENABLE REPLICA TRIGGER yield_to_publisher', target.sql_name);
         END IF;
     END LOOP;
+
+    -- A message put in by hand could name no queue, or take the id of a later one, and would wake
+    -- no listener. This guard is made only once, since that waits for the consumers' transactions.
+    IF NOT EXISTS (SELECT FROM pg_trigger
+                   WHERE tgrelid = 'scheduler_mq.message'::regclass AND tgname = 'guard') THEN
+        CREATE TRIGGER guard BEFORE INSERT OR UPDATE OF queue, id ON scheduler_mq.message
+        EXECUTE FUNCTION scheduler.refuse_direct_write('use scheduler_mq.send()');
+    END IF;
 END $guards$;

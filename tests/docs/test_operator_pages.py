@@ -56,7 +56,7 @@ def test_sql(db, start):
 
 def test_the_queues_consumer(db, start, tmp_path):
     start(db)
-    shell(db, "queue", tmp_path)
+    follow(example("queue", "queue create"), tmp_path, command_env(db))
     role = f"{db.name}_consumer"
     db.postgres.admin(f"CREATE ROLE {role} LOGIN")
     scheduler(db, "grant", role, "queue", "--queue", "orders")
@@ -64,9 +64,17 @@ def test_the_queues_consumer(db, start, tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as consumer:
         try:
             wait_for(lambda: db.value("SELECT depth FROM scheduler_mq.queues") == 0)
+            db.outcome(db.fire("close-day"))
+            wait_for(lambda: db.value("SELECT depth FROM scheduler_mq.queues") == 0)
         finally:
             consumer.kill()
-        assert consumer.stdout.readline() == 'close_day {"region":"eu"} (delivery 1)\n'
+        assert consumer.stdout.readlines() == [
+            f'close_day {{"region":"eu"}} (delivery 1) for {firing.scheduled_for}\n'
+            for firing in db.firings("close-day")
+        ]
+    db.outcome(db.fire("close-day"))
+    assert "close-day" in follow(example("queue", "queue drop"), tmp_path, command_env(db))
+    assert not db.rows("TABLE scheduler_mq.queues")
 
 
 @pytest.fixture

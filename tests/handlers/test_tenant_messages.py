@@ -49,8 +49,8 @@ def publish(db, name="billing/j", **payload):
     return db.once("nats_publish", {"subject": "billing.x", **payload}, name, timeout=30)
 
 
-def send(db, queue):
-    payload = {"queue": queue, "message_type": "t", "body": ""}
+def send(db, queue, **more):
+    payload = {"queue": queue, "message_type": "t", "body": "", **more}
     return db.once("send_mq_message", payload, "billing/j", timeout=30)
 
 
@@ -201,6 +201,20 @@ def test_only_allowed_queues_get_a_message(live, client):
     [message] = client.read_stream("ALL")
     assert message.headers["Scheduler-Tenant"] == "billing"
     client.jetstream("STREAM.DELETE.ALL")
+
+
+def test_the_same_headers_are_closed_to_a_tenant_on_jetstream(live, client):
+    client.make_stream("HEADED", "headed")
+    allow(live, send_mq_message={"queues": ["jetstream:headed"]})
+    for name in ("Nats-Rollup", "nATS-x", "scheduler-tenant", "Scheduler-User", "AUTHORIZATION"):
+        record = send(live, "jetstream:headed", headers={name: "all"})
+        assert record.status == "failed" and f"may not set {name}" in record.error.replace(
+            "the header ", ""
+        )
+    assert send(live, "jetstream:headed", headers={"Natsume": "1"}).status == "succeeded"
+    [message] = client.read_stream("HEADED")
+    assert message.headers["Natsume"] == "1"
+    client.jetstream("STREAM.DELETE.HEADED")
 
 
 def test_a_users_handler_is_told_the_tenant_and_its_value(live):

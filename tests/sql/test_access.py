@@ -21,7 +21,7 @@ MANAGE = {
     *("put_job", "put_group", "remove_job", "pause", "resume", "schedule", "unschedule"),
     *("fire", "fire_missed", "cancel", "freeze", "thaw"),
 }
-QUEUE = {"create_queue", "send", "read", "ack", "scrape_metrics"}
+QUEUE = {"create_queue", "send", "read", "ack", "hide", "listen", "purge_queue", "scrape_metrics"}
 OUR_PATH = "search_path=pg_catalog, pg_temp, pg_scheduler"
 OURS = "::regnamespace::text IN ('scheduler', 'scheduler_mq')"
 
@@ -64,7 +64,7 @@ def test_read_sees_all_but_keys_and_changes_nothing(db):
     functions, readable, writable = reach(url)
     assert (functions, writable) == (READ | {"reads_all"}, set())
     assert {"jobs", "firings", "job_status", "daemons", "job_versions"} <= readable
-    assert not readable & {"receiver_key", "message", "queues"}
+    assert not readable & {"receiver_key", "message", "messages", "queues"}
     for args in (["status"], ["show", "j"], ["history"], ["history", "j", "--failed"]):
         scheduler(url, *args)
     edited = scheduler(url, "export").stdout.replace("SELECT 1", "SELECT 2")
@@ -93,7 +93,7 @@ def test_manage_runs_every_writing_command_under_its_own_name(db):
 
 def test_queue_reaches_only_the_queue(db):
     url = role(db, "queue")
-    assert reach(url) == [QUEUE | {"uses_all"}, {"queues", "queue_stats"}, set()]
+    assert reach(url) == [QUEUE | {"uses_all"}, {"queues", "messages", "queue_stats"}, set()]
     scheduler(url, "queue", "create", "q")
     with connect(url) as conn:
         [sent] = conn.execute("SELECT scheduler_mq.send('q', 't', 'b')").fetchone()

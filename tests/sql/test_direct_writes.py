@@ -65,6 +65,11 @@ def test_every_relation_refuses_every_write_also_those_yet_to_come(db, monkeypat
         ("DELETE FROM scheduler.firings WHERE ended_at < now()", "--retention"),
         ("UPDATE scheduler.overview SET frozen_at = NULL", "scheduler.thaw()"),
         ("DELETE FROM scheduler_mq.queues", "scheduler_mq.drop_queue()"),
+        ("DELETE FROM scheduler_mq.messages", "scheduler_mq.ack()"),
+        ("INSERT INTO scheduler_mq.message DEFAULT VALUES", "scheduler_mq.send()"),
+        ("COPY scheduler_mq.message FROM STDIN", "scheduler_mq.send()"),
+        ("UPDATE scheduler_mq.message SET queue = 'missing'", "scheduler_mq.send()"),
+        ("UPDATE scheduler_mq.message SET id = id + 1", "scheduler_mq.send()"),
         (f"SELECT scheduler.put_job('a', '@daily', 'x'); {PAUSE}", "scheduler.pause()"),
         (f"SET search_path = pg_catalog, pg_temp; {PAUSE}", "scheduler.pause()"),
     ],
@@ -121,6 +126,7 @@ def test_the_open_tables_take_a_write_in_full(db):
 )
 def test_a_dump_restores_and_stays_guarded(db, dump_options, restore_options):
     db.put_sql("job", "SELECT 1")
+    db.rows("SELECT scheduler_mq.create_queue('q'), scheduler_mq.send('q', 't', 'b')")
     server, file = db.postgres, f"{db.name}.dump"
     server.run("pg_dump", "-Fc", *dump_options, "-f", file, db.url)
     with closing(Database(server, install=restore_options != ["--jobs=2"])) as copy:
@@ -129,6 +135,7 @@ def test_a_dump_restores_and_stays_guarded(db, dump_options, restore_options):
         options = ["--no-owner", "--no-privileges", "--exit-on-error", *restore_options]
         server.run("pg_restore", *options, "-d", copy.url, file)
         assert copy.rows("TABLE scheduler.jobs") == db.rows("TABLE scheduler.jobs")
+        assert copy.rows("TABLE scheduler_mq.messages") == db.rows("TABLE scheduler_mq.messages")
         with connect(copy.url) as conn:
             refused(conn, PAUSE)
             conn.execute("SELECT scheduler.pause('job')")

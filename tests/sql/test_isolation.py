@@ -28,6 +28,9 @@ CALLS = {
     "schedule": "scheduler.schedule(%s, '@daily', 'SELECT 1')",
     "unschedule": "scheduler.unschedule(%s)",
     "ack": "scheduler_mq.ack(%s, 1)",
+    "hide": "scheduler_mq.hide(%s, 1, '0')",
+    "listen": "scheduler_mq.listen(%s)",
+    "purge_queue": "scheduler_mq.purge_queue(%s)",
     "read": "scheduler_mq.read(%s)",
     "send": "scheduler_mq.send(%s, 't', 'b')",
 }
@@ -45,6 +48,7 @@ VIEWS = {
     "scheduler.tenants": True,
     "scheduler.troubled_jobs": True,
     "scheduler.warned_jobs": True,
+    "scheduler_mq.messages": True,
     "scheduler_mq.queues": True,
 }
 RECORD = """

@@ -143,6 +143,11 @@ def test_creating_a_queue_again_keeps_its_messages(live, queue):
         ("read('absent', '1 s', 1)", "no such queue: 'absent'"),
         ("read('absent', '-1 s', 1)", "hide_for"),
         ("read('absent', '1 s', NULL)", "max_messages"),
+        ("hide('absent', 1, '-1 s')", "hide_for"),
+        ("hide('absent', 1, NULL)", "hide_for"),
+        ("listen('absent')", "no such queue: 'absent'"),
+        ("purge_queue('absent')", "no such queue: 'absent'"),
+        ("purge_queue(NULL)", "no such queue: NULL"),
     ],
 )
 def test_a_bad_call_is_refused(live, call, words):
@@ -171,6 +176,19 @@ def test_jetstream_stores_each_firing_with_its_type(live, client):
         assert (message.subject, message.body) == ("orders.new", b'{"n":1}')
         assert message.headers["Message-Type"] == "order.placed"
         assert message.headers["Scheduler-Firing-Id"] == str(record.id)
+
+
+def test_jetstream_stores_a_messages_headers_and_obeys_its_own(live, client):
+    client.make_stream("HEADED", "headed")
+
+    def with_headers(headers):
+        payload = letter("jetstream:headed") | {"headers": headers}
+        return live.once("send_mq_message", payload, timeout=30)
+
+    assert with_headers({"Region": "é u"}).status == "succeeded"
+    assert with_headers({"Nats-Expected-Stream": "ANOTHER"}).status == "failed"
+    [message] = client.read_stream("HEADED")
+    assert (message.headers["Region"], message.headers["Message-Type"]) == ("é u", "t")
 
 
 def test_an_occurrence_repeated_by_a_restore_is_stored_once(live, client):
@@ -207,7 +225,13 @@ def test_a_plain_subscriber_is_no_stream(live, client, answer):
         ({"message_type": "t", "body": ""}, "'queue' is required"),
         ({"queue": "q", "body": ""}, "'message_type' is required"),
         ({"queue": "q", "message_type": "t"}, "'body' is required"),
-        (letter("q") | {"headers": {}}, "unknown key 'headers'"),
+        (letter("q") | {"headers": {}}, "a built-in queue keeps none"),
+        (letter("jetstream:a") | {"header": {}}, "unknown key 'header'"),
+        (letter("jetstream:a") | {"headers": []}, "must be an object"),
+        (letter("jetstream:a") | {"headers": {"": "a"}}, "no header name"),
+        (letter("jetstream:a") | {"headers": {"A": "b\r\nC: d"}}, "one line"),
+        (letter("jetstream:a") | {"headers": {"Nats-Msg-Id": "7"}}, "may not set Nats-Msg-Id"),
+        (letter("jetstream:a") | {"headers": {"message-type": "u"}}, "may not set message-type"),
         (letter("kafka:orders"), "jetstream:SUBJECT"),
         (letter("jetstream:"), "'queue'"),
         (letter("jetstream:orders.*"), "'queue'"),

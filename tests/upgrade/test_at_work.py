@@ -4,10 +4,11 @@ import psycopg
 import pytest
 
 from sql import connect, schema
-from tests.support.command import in_background, scheduler
+from tests.support.command import in_background
 from tests.support.nats_client import NatsClient
 from tests.support.servers import wait_for
 from tests.support.staging import AT_THE_GATE, blocked, gate, transaction
+from tests.upgrade.catalog import stage_next_version
 
 JOBS_OF_EACH_TYPE = 20
 
@@ -92,8 +93,27 @@ def test_the_upgrade_gives_way_to_a_transaction_that_locks_in_another_order(old)
             assert init.wait(60) == 0, init.printed()
 
 
-def test_a_consumer_in_a_transaction_holds_up_no_upgrade(old):
+def test_a_consumer_holds_up_no_upgrade_that_leaves_the_queues_tables_alone(old, monkeypatch):
+    schema.migrate(old.conn)
+    stage_next_version(monkeypatch, schema.API)
+    old.rows("SET statement_timeout = '60s'")  # only bounds a failure
     with transaction(old) as consumer:
         [message] = consumer.execute("SELECT id FROM scheduler_mq.read('orders')").fetchone()
-        scheduler(old, "init")
+        assert schema.migrate(old.conn) == schema.VERSION - 1
         assert consumer.execute("SELECT scheduler_mq.ack('orders', %s)", [message]).fetchone()[0]
+
+
+def test_the_upgrade_that_changes_them_names_a_consumer_and_lets_all_work_on(old):
+    take, ack = (
+        "SELECT id FROM scheduler_mq.read('orders')",
+        "SELECT scheduler_mq.ack('orders', %s)",
+    )
+    with psycopg.connect(old.url) as consumer:
+        [message] = consumer.execute(take).fetchone()
+        with in_background(old, "init") as init:
+            wait_for(lambda: f"backend {consumer.info.backend_pid} " in init.printed())
+            assert old.value(ack, old.value(take))
+            assert consumer.execute(ack, [message]).fetchone()[0]
+            consumer.commit()
+            assert init.wait(60) == 0, init.printed()
+    assert not old.rows("TABLE scheduler_mq.messages")

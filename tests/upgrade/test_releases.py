@@ -72,6 +72,20 @@ def test_everything_reads_the_same_and_no_history_is_rewritten(old):
     assert old.rows(messages) == [("order", "first", 2), ("order", '{"n":1.5}', 1)]
 
 
+def test_stored_messages_stay_whole_and_where_they_are(old):
+    columns = "queue, id, message_type, body, sent_at, deliveries"
+    places = "SELECT pg_relation_filenode(tableoid), ctid, xmin FROM scheduler_mq.message"
+    stored = old.rows(f"SELECT {columns} FROM scheduler_mq.message ORDER BY id")
+    before = old.rows(places)
+    schema.migrate(old.conn)
+    assert old.rows(places) == before and len(stored) == 2
+    with connect(old.postgres.url(old.name, f"{old.owner}_queue")) as consumer:
+        shown = f"SELECT {columns}, job_name, firing_id, scheduled_for FROM scheduler_mq.messages"
+        assert consumer.execute(shown).fetchall() == [(*row, None, None, None) for row in stored]
+        ack = "SELECT scheduler_mq.ack(queue, id, deliveries) FROM scheduler_mq.messages"
+        assert consumer.execute(ack).fetchall() == [(True,), (True,)]
+
+
 def test_the_schema_equals_a_fresh_installs(old, fresh):
     schema.migrate(old.conn)
     assert dump(old) == fresh

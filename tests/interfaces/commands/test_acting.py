@@ -1,4 +1,4 @@
-"""pause, resume, remove, fire, cancel, freeze, thaw, queue and receiver-key."""
+"""pause, resume, remove, fire, cancel, freeze, thaw and receiver-key."""
 
 import subprocess
 
@@ -87,16 +87,6 @@ def test_freeze_does_not_wait_for_what_no_daemon_will_close(db, start):
     daemon.process.wait()
     db.rows("UPDATE scheduler.daemon SET seen_at = now() - interval '1 minute'")
     assert "no daemon is alive" in scheduler(db, "freeze", "--wait", code=1).stderr
-
-
-def test_queues(db):
-    scheduler(db, "queue", "create", "orders")
-    assert "exists" in scheduler(db, "queue", "create", "orders").stderr
-    assert "colon" in scheduler(db, "queue", "create", "a:b", code=2).stderr
-    db.rows("SELECT scheduler_mq.send('orders', 't', 'b')")
-    [queue] = scheduler_json(db, "queue", "list")
-    assert (queue["queue"], queue["depth"]) == ("orders", 1)
-    assert scheduler(db, "queue", "list").stdout.split()[3:5] == ["orders", "1"]
 
 
 def test_receiver_keys(db):

@@ -43,6 +43,9 @@ REFUSED = {
     "thaw": ([], EVERY_JOB),
     "queue create": (["q"], NO_GRANT),
     "queue list": ([], NO_GRANT),
+    "queue messages": (["invoices"], NO_GRANT),
+    "queue purge": (["invoices"], NO_GRANT),
+    "queue drop": (["invoices"], OWNER),
 }
 IDLE = {"next": ["@daily"], "init": []}
 
