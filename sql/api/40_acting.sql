@@ -25,6 +25,24 @@ BEGIN
     RETURN withdrawn;
 END $$;
 
+-- Requests are claimed oldest first, so one tenant's flood would hold up everyone. Each job may always
+-- have one waiting, which max_jobs bounds. No lock: transactions that overlap may each reach the limit.
+CREATE OR REPLACE FUNCTION scheduler.limit_requests(tenant_name text, of_job text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    most CONSTANT integer := 1000;
+BEGIN
+    IF EXISTS (SELECT FROM scheduler.request WHERE job_name = of_job) AND EXISTS (
+        SELECT FROM scheduler.request
+        WHERE job_name >= tenant_name || '/' AND job_name < tenant_name || '0' OFFSET most - 1
+    ) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('tenant %L has %s or more manual firings waiting, and job %L is among them',
+                             tenant_name, most, of_job),
+            HINT = 'wait until they have started, or cancel some';
+    END IF;
+END $$;
+
 -- Returns the id that the firing's record will have. With scheduled_for it stands for that past instant.
 CREATE OR REPLACE FUNCTION scheduler.fire(
     name text, scheduled_for timestamptz DEFAULT NULL, caller scheduler.caller DEFAULT current_user
@@ -44,6 +62,9 @@ BEGIN
     IF NOT FOUND THEN
         RETURN scheduler.fire(name, scheduled_for, caller);  -- it was removed meanwhile, and perhaps made again
     END IF;
+    IF j.tenant_id IS NOT NULL THEN
+        PERFORM scheduler.limit_requests(split_part(j.name, '/', 1), j.name);
+    END IF;
     IF scheduler.copy_id() IS NOT NULL THEN
         PERFORM scheduler.skip_copied_ids();
     END IF;
@@ -57,7 +78,7 @@ END $$;
 -- Returns how many firings it asked to stop. Those of a removed job can still be cancelled.
 CREATE OR REPLACE FUNCTION scheduler.cancel(name text, caller scheduler.caller DEFAULT current_user)
 RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     j CONSTANT scheduler.job := scheduler.find_job(name, caller, to_change => false);
     meant CONSTANT text := scheduler.meant_name(name, caller);
@@ -67,10 +88,15 @@ BEGIN
     IF j.name IS NOT NULL THEN
         withdrawn := scheduler.withdraw_requests(j, 'cancelled by operator ' || session_user);
     END IF;
-    INSERT INTO scheduler.cancellation (firing_id, job_name)
-    SELECT id, job_name FROM scheduler.running
-    WHERE job_name = meant AND scheduler.reaches(caller, 'manage', tenant_id);
-    GET DIAGNOSTICS asked = ROW_COUNT;
+    WITH at_work AS (
+        SELECT id, job_name FROM scheduler.running
+        WHERE job_name = meant AND scheduler.reaches(caller, 'manage', tenant_id)
+    ), noted AS (
+        -- Every cycle of every daemon reads this table, so asking again must add nothing.
+        INSERT INTO scheduler.cancellation (firing_id, job_name)
+        SELECT id, job_name FROM at_work WHERE id NOT IN (SELECT firing_id FROM scheduler.cancellation)
+    )
+    SELECT count(*) INTO asked FROM at_work;
     IF j.name IS NULL AND asked = 0 THEN
         PERFORM scheduler.existing_job(name, caller, to_change => false);  -- to raise its error
     END IF;

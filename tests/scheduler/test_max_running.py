@@ -116,3 +116,14 @@ def test_a_members_open_transaction_holds_up_no_other_tenant_nor_a_thaw(db, daem
             wait_for(lambda: count(db, "succeeded", "u") > before + 1)
     prompt(db)
     assert wait_for(lambda: db.firings("t/once"))[0].status == "skipped"
+
+
+def test_cancelling_again_gives_the_daemons_no_more_to_read(db, daemon, tmp_path):
+    put_tenant(db, "t", HOLD)
+    db.put("t/j", "hold", {"until": str(tmp_path / "never")})
+    daemon()
+    db.fire("t/j")
+    wait_for(lambda: count(db, "running"))
+    with db.conn.transaction():
+        assert [db.value("SELECT scheduler.cancel('t/j')") for _ in range(3)] == [1, 1, 1]
+        assert db.value("SELECT count(*) FROM scheduler.cancellation") == 1

@@ -135,3 +135,21 @@ def test_a_tenant_sees_nothing_that_its_name_had_before(db, start, earlier_tenan
         assert member.execute(status).fetchone() == (None, None, None)
         db.outcome(db.fire("t/j"))
         assert member.execute(status).fetchone()[::2] == ("failed", None)
+
+
+def test_a_tenants_waiting_requests_are_bounded(db):
+    flood = "SELECT count(scheduler.fire(%s)) FROM generate_series(1, %s)"
+    for tenant in ("a", "a-b"):
+        put_tenant(db, tenant, ANY)
+    for name in ("a/j", "a/k", "a-b/j", "a"):
+        db.put(name, "any", {})
+    db.rows(flood, "a", 1001)
+    db.rows(flood, "a-b/j", 1000)
+    with log_in(db, new_role(db, "a", "manage", tenant="a")) as member:
+        member.execute(flood, ["j", 1000])
+        member.execute(flood, ["k", 1])
+        for name in "jk":
+            with pytest.raises(errors.ObjectNotInPrerequisiteState, match="1000 or more manual"):
+                member.execute(flood, [name, 1])
+        member.execute("SELECT scheduler.cancel('j')")
+        member.execute(flood, ["k", 2])
