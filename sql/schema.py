@@ -26,6 +26,19 @@ _REFUSALS = (
 )
 
 
+class WithoutRows(Unusable):
+    """Our tables are there, and the rows that every install has are not."""
+
+    def __init__(self, with_cron: bool) -> None:
+        schemas = "scheduler, scheduler_mq, cron" if with_cron else "scheduler, scheduler_mq"
+        super().__init__(
+            "the scheduler's schema is there without its data, as after a schema-only dump "
+            "or during a restore",
+            f"restore the data too; or start afresh with `DROP SCHEMA {schemas} CASCADE` "
+            f"and `scheduler init{' --pg-cron' if with_cron else ''}`",
+        )
+
+
 def too_new(version: int) -> Unusable | None:
     if version <= VERSION:
         return None
@@ -36,11 +49,13 @@ def too_new(version: int) -> Unusable | None:
 
 
 def installed(conn: psycopg.Connection[Any]) -> int:
-    """The schema's version, 0 if there is none. A newer one than ours is refused."""
+    """The schema's version, 0 if there is none. A newer one, or an empty one, is refused."""
     cursor = psycopg.Cursor(conn, row_factory=psycopg.rows.scalar_row)
     if not cursor.execute(QUERIES["schema_exists"]).fetchone():
         return 0
-    version: int = cursor.execute(QUERIES["schema_version"]).fetchone() or 0
+    version: int | None = cursor.execute(QUERIES["schema_version"]).fetchone()
+    if version is None:
+        raise WithoutRows(has_cron(conn))
     if problem := too_new(version):
         raise problem
     return version

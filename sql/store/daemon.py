@@ -258,7 +258,11 @@ class Store:
         pooled = self._backend_pid != session.backend_pid
         if pooled:
             self._refuse_shared_backends(url)
-        if not may_install and not schema.installed(session.conn):
+        try:
+            version = schema.installed(session.conn)
+        except schema.WithoutRows as error:  # worth waiting, since a restore may be under way
+            raise psycopg.OperationalError(str(error)) from None
+        if not may_install and not version:
             raise psycopg.OperationalError(
                 "the schema is gone; restore it, or run `scheduler init`"
             )

@@ -1,5 +1,6 @@
 """A logical copy of the database fires nothing until it is adopted, and nothing else is a copy."""
 
+import re
 from contextlib import closing
 
 import pytest
@@ -184,6 +185,28 @@ def test_a_subscriber(start):
         server.admin("DROP SUBSCRIPTION s", database=copy.name)
         assert_frozen_until_thawed(copy, request)
         assert copy.value("SELECT scheduler_mq.send('q', 't', 'second')") == 2
+
+
+@pytest.mark.parametrize("init", ["init", "init --pg-cron"])
+def test_a_schema_only_restore_is_named_with_a_remedy_that_works(db, empty, init):
+    scheduler(db, *init.split())
+    restore(dump(db), empty, "--schema-only")
+    for command in ("status", "init --print", "init"):
+        refusal = scheduler(empty, *command.split(), code=None)
+        assert refusal.returncode and "without its data" in refusal.stderr
+    drop, again = re.findall("`(.*?)`", refusal.stderr)
+    assert again == f"scheduler {init}"
+    empty.rows(drop)
+    assert "is new" in scheduler(empty, *init.split()).stderr
+
+
+def test_a_daemon_that_starts_before_the_data_is_restored_waits_for_it(db, empty, start):
+    request = fill(db)
+    restore(file := dump(db), empty, "--schema-only")
+    daemon = start(empty, wait=False)
+    wait_for(lambda: "without its data" in daemon.log)
+    restore(file, empty, "--data-only", "--single-transaction")
+    assert_frozen_until_thawed(empty, request)
 
 
 @pytest.mark.parametrize("table", ["adoption", "job", "request"])
