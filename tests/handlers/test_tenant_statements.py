@@ -1,6 +1,7 @@
 """A tenant's statements run logged in as its role, here on a server that demands passwords."""
 
 import os
+import pwd
 import threading
 from contextlib import closing, suppress
 from pathlib import Path
@@ -123,6 +124,23 @@ def test_the_daemon_never_offers_its_own_password(db, start, passfile, tmp_path,
     assert "no password supplied" in record.error and "password file" in record.error
     passfile.write_text(f"{passfile.read_text()}*:*:*:{role}:{OURS}\n")
     assert shown(db, "a/job", "session_user") == role
+
+
+def test_a_peer_map_admits_the_roles_that_it_names(start):
+    server = Postgres()
+    server.settings["unix_socket_directories"] = server.dir
+    with server, closing(Database(server)) as db:
+        mapped, unmapped = tenant(db, "a"), tenant(db, "b")
+        account = pwd.getpwuid(os.geteuid()).pw_name
+        lines = [f"daemon {account} {role}\n" for role in (db.name, mapped)]
+        (server.data / "pg_ident.conf").write_text("".join(lines))
+        rules = "local all all peer map=daemon\nhost all all all trust\n"
+        (server.data / "pg_hba.conf").write_text(rules)
+        server.admin("SELECT pg_reload_conf()")
+        start(db, f"host={server.dir} port={server.port} user={db.name}")
+        assert shown(db, "a/job", "session_user") == mapped
+        error = run(db, "b/job", "SELECT 1").error
+        assert f'Peer authentication failed for user "{unmapped}"' in error and "peer map" in error
 
 
 def test_membership_is_needed_at_every_firing_and_cannot_be_faked(db, start, passfile):
