@@ -44,7 +44,7 @@ from handlers.framework.messages import (
 )
 from handlers.framework.outbox import Outbox
 from handlers.framework.runner import Runner
-from handlers.framework.settings import Settings
+from handlers.framework.settings import Settings, read_switch
 from handlers.framework.status import LoopStatus, Observer, Phase
 from handlers.framework.threads import THREAD_PREFIX, Inbox, spawn
 from handlers.framework.watch import QUEUE_LIMIT, Watch
@@ -170,12 +170,19 @@ class Schedule:
         return None
 
 
-parse_schedule = lru_cache(maxsize=1024)(Schedule)
+def parse_schedule(text: str, timezone: str = "UTC") -> Schedule:
+    """One that only this thread has, and perhaps had before."""
+    return _remembered_schedule(text, timezone, threading.get_ident())
+
+
+@lru_cache(maxsize=1024)
+def _remembered_schedule(text: str, timezone: str, thread: int) -> Schedule:
+    return Schedule(text, timezone)
 
 
 def _forget_zones() -> None:
     forget_zones()
-    parse_schedule.cache_clear()
+    _remembered_schedule.cache_clear()
 
 
 def plan(group: DueGroup, now: float) -> Plan:
@@ -598,6 +605,8 @@ class Daemon:
         sys.setswitchinterval(_SWITCH_INTERVAL)
         for handler in self.handlers.values():
             handler.open(self._context)
+        for observer in observers:
+            observer.open(self._context)
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         actions = ", ".join(self.handlers)
@@ -711,8 +720,9 @@ def leave(code: int) -> NoReturn:
 
 def main(intervals: Intervals | None = None) -> NoReturn:
     try:
-        if sys.argv[1:] or os.environ.get("SCHEDULER_LOCAL") or os.environ.get("SCHEDULER_LISTEN"):
-            raise BadInput("for options, --local and --listen, use `scheduler run`")
+        needs_command = os.environ.get("SCHEDULER_LOCAL") or os.environ.get("SCHEDULER_LISTEN")
+        if sys.argv[1:] or needs_command or read_switch(os.environ, "SCHEDULER_SERVE_NATS"):
+            raise BadInput("for options, --local, --listen and --serve-nats, use `scheduler run`")
         settings = Settings.read(os.environ, intervals)
         start_logging(settings.log_format)
         leave(Daemon(settings).run())

@@ -1,4 +1,4 @@
-"""`make demo`: local servers in the folder named, a daemon, five jobs, a receiver and an alert."""
+"""`make demo`: local servers in the folder named, a daemon, its jobs and three services."""
 
 import json
 import os
@@ -22,6 +22,10 @@ JOBS = [
     "reporting.daily_risk",
     REFUSED,
 ]
+REPORTS = """[reports]
+pipeline = { schedule = "@every 20s" }
+forecast = { schedule = "0 6 * * mon-fry", timezone = "Europe/Berlin" }
+"""
 
 
 def demo(folder, stack):
@@ -44,7 +48,7 @@ def demo(folder, stack):
     with suppress(BadInput):
         find(folder)
         sys.exit(f"a demo already runs in {folder}")
-    daemon = start(*SCHEDULER, "run")
+    daemon = start(*SCHEDULER, "run", "--serve-nats")
     while "NATS_URL" not in env:
         if daemon.poll() is not None:
             return daemon.returncode
@@ -65,6 +69,12 @@ def demo(folder, stack):
         scheduler("fire", REFUSED, "--wait")
     for name in ("jobs.toml", "demo.toml"):
         scheduler("apply", EXAMPLES / name)
+    reports = folder / "reports"
+    reports.mkdir(exist_ok=True)
+    (reports / "receiver.key").write_text(scheduler("receiver-key", "reports"))
+    (reports / "sales.key").write_text(scheduler("tenant", "key", "sales"))
+    (reports / "sales.toml").write_text(REPORTS)
+    start(sys.executable, EXAMPLES / "reporting.py", reports)
     # Once now, rather than wait for the top of the minute.
     for job in JOBS:
         scheduler("fire", job)
@@ -72,6 +82,8 @@ def demo(folder, stack):
     print(
         f"\nThe jobs go on firing. The receiver refuses {REFUSED} on purpose,\n"
         "which sets off the alert ops.alert.\n"
+        f"A reporting service keeps a trigger for each report in {reports}/sales.toml:\n"
+        "mend the typo there, and save.\n"
         f"In another terminal, try: {command} status --watch --local {folder}\n"
         "Ctrl-C stops everything.\n",
         flush=True,

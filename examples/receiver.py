@@ -34,7 +34,7 @@ def signature(key, text):
     return base64.urlsafe_b64encode(digest).rstrip(b"=")
 
 
-def verify(message, keys):
+def verify(message, keys, receiver=RECEIVER):
     """The token's claims, if it was made for this receiver and for this very message."""
     token = (message.headers or {}).get("Authorization", "").removeprefix("Bearer ")
     signed, _, given = token.rpartition(".")
@@ -42,7 +42,7 @@ def verify(message, keys):
     if not any(hmac.compare_digest(signature(key, signed), given.encode()) for key in keys):
         raise Refused("no token, or a wrong signature")
     claims = json.loads(base64.urlsafe_b64decode(signed.partition(".")[2] + "=="))
-    if claims["aud"] != RECEIVER:
+    if claims["aud"] != receiver:
         raise Refused("the token is for another receiver")
     if claims["exp"] <= time.time():
         raise Refused("the token has expired")

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from handlers import BaseHandler, registry
 from jobs.drafts import Draft
-from jobs.errors import QUOTED_NAME, BadInput
+from jobs.errors import QUOTED_NAME, BadInput, NotAllowed
 from jobs.fields import Definition
 from jobs.groups import GroupDraft
 from jobs.schedule import Once, Trouble, is_alert
@@ -44,14 +44,22 @@ class Validator:
     With `unchecked`, it accepts an action type for which `env` names no handler.
     """
 
-    def __init__(self, db: Database, env: Mapping[str, str], *, unchecked: bool = False) -> None:
-        self._db, self._env, self._unchecked = db, env, unchecked
+    def __init__(
+        self,
+        db: Database,
+        env: Mapping[str, str],
+        *,
+        unchecked: bool = False,
+        handlers: Mapping[str, BaseHandler] | None = None,
+    ) -> None:
+        """`handlers` are those of `env`, if they are loaded already."""
+        self._db, self._env, self._unchecked, self._loaded = db, env, unchecked, handlers
         # Those that are to be stored ahead of the jobs, and so count in place of what is there.
         self._coming_tenants: dict[str, Tenant] = {}
 
     @cached_property
     def _handlers(self) -> Mapping[str, BaseHandler]:
-        return registry.load(self._env)
+        return self._loaded or registry.load(self._env)
 
     def validate_tenants(self, drafts: list[TenantDraft]) -> None:
         """Give each its `changes` and `faults`. Their jobs are then validated against them."""
@@ -186,19 +194,21 @@ class Validator:
     def _payload_faults(self, definition: Definition, tenant: Tenant | None) -> Iterator[BadInput]:
         action, payload = definition["action"], definition["payload"]
         if tenant and action not in tenant.allow:
-            yield BadInput(
+            yield NotAllowed(
                 f"tenant {tenant.name!r} may not use action type {action[:QUOTED_NAME]!r}",
                 f"it may use {', '.join(sorted(tenant.allow)) or 'none'}",
                 field="action",
             )
         elif handler := self._handlers.get(action):
+            kind = BadInput
             try:
                 check = handler.check_alert if is_alert(definition["schedule"]) else handler.check
                 check(payload)
                 if tenant:
+                    kind = NotAllowed
                     handler.check_permitted(payload, tenant.allow[action])
             except BadInput as fault:
-                yield BadInput(fault.cause, fault.remedy, field="payload")
+                yield kind(fault.cause, fault.remedy, field="payload")
 
 
 def _timing_faults(draft: Draft, check_schedule: ScheduleCheck) -> Iterator[BadInput]:

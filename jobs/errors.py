@@ -27,6 +27,10 @@ class BadInput(Explained, ValueError):
     """A user's mistake."""
 
 
+class NotAllowed(BadInput):
+    """It is beyond what the tenant was given."""
+
+
 class Faults(BadInput):
     """Several mistakes that were found together. Reads one to a line, and then `outcome`."""
 

@@ -59,6 +59,7 @@ class Claim:
 
     action: str
     scheduled_for: datetime
+    occurrence: float  # the same, in seconds
     due_at: float  # when it should have started, by the database's clock
     manual: bool
     allowed: Mapping[str, str | None] | None  # as in StartedGroup

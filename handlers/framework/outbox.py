@@ -82,4 +82,6 @@ def _outcome(firing: ClaimedFiring, clock_offset: float) -> Outcome:
         started_us,
         ended_us,
         firing.warnings,
+        firing.claim.occurrence,
+        firing.claim.allowed is not None,
     )

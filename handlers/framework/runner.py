@@ -27,6 +27,7 @@ class Runner:
         claim = Claim(
             action=group.action,
             scheduled_for=datetime.fromtimestamp(group.occurrence, UTC),
+            occurrence=group.occurrence,
             due_at=group.due_at,
             manual=group.manual,
             allowed=group.allowed,

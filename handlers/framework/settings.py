@@ -21,6 +21,7 @@ class Settings:
     drain: float
     retention: float | None  # None: as it is stored
     log_format: str
+    service_name: str
     intervals: Intervals
 
     @classmethod
@@ -38,8 +39,16 @@ class Settings:
             drain=_drain(given("DRAIN") or "30s"),
             retention=_retention(given("RETENTION")) if given("RETENTION") else None,
             log_format=_log_format(given("LOG_FORMAT") or "text"),
+            service_name=env.get("SCHEDULER_SERVICE_NAME") or "scheduler",
             intervals=intervals or Intervals(),
         )
+
+
+def read_switch(env: Mapping[str, str], variable: str) -> bool:
+    given = env.get(variable, "").strip().lower()
+    if given not in ("", "true", "1", "false", "0"):
+        raise BadInput("must be true, false, 1 or 0", field=variable)
+    return given in ("true", "1")
 
 
 def _workers(text: str) -> int:

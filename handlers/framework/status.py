@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sql.store.cycle import Outcome
+
+if TYPE_CHECKING:
+    from handlers.framework.context import Context
 
 
 class Phase(Enum):
@@ -30,6 +33,9 @@ class LoopStatus(NamedTuple):
 
 class Observer:
     """Such as the metrics. The loop calls it, so it must not block."""
+
+    def open(self, context: "Context") -> None:
+        """Once, in the main thread, before the loop starts."""
 
     def turned(self, status: LoopStatus) -> None:
         """At least once per heartbeat, also during an outage."""

@@ -6,7 +6,7 @@ turn comes, or it fails. So a message recorded `failed` never arrives later.
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from typing import NamedTuple
 
 from handlers import Context
@@ -17,8 +17,9 @@ from handlers.framework.threads import spawn
 from handlers.transport import nats_settings
 from handlers.transport.backlog import Backlog
 from handlers.transport.cluster import Cluster
-from handlers.transport.link import PING_TIMEOUT, Link, Unsent
+from handlers.transport.link import Link, Unsent
 from handlers.transport.message import Message
+from handlers.transport.nats_connection import PING_TIMEOUT
 from handlers.transport.replies import Replies
 
 
@@ -34,7 +35,7 @@ class Bridge:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        seeds = nats_settings.servers(context.settings.env)
+        self.seeds = seeds = nats_settings.servers(context.settings.env)
         self._backlog = Backlog(context)
         self._batches: deque[_Batch] = deque()
         self._outage = Outage("NATS")
@@ -42,11 +43,24 @@ class Bridge:
         # None until every server has been tried and has failed. Messages wait for that.
         self._why_down = None if seeds else "NATS is not configured; set NATS_URL"
         if seeds:
-            self._loop = asyncio.new_event_loop()
+            self.loop = asyncio.new_event_loop()
             self._work = asyncio.Event()
-            self._replies = Replies(self._loop, nats_settings.inbox_prefix(context.settings.env))
+            self._replies = Replies(self.loop, nats_settings.inbox_prefix(context.settings.env))
             self._cluster = Cluster(seeds, self._new_link)
-            spawn("nats", self._loop.run_until_complete, self._stay_connected())
+            self._ended: asyncio.Future[None] = self.loop.create_future()
+            self.host(self._stay_connected())
+            spawn("nats", self.loop.run_until_complete, self._ended)
+
+    def host(self, work: Coroutine[None, None, None]) -> None:
+        """Run endless work on this thread. If it fails, the thread dies, and so does the daemon."""
+
+        async def guarded() -> None:
+            try:
+                await work
+            except Exception as error:
+                self._ended.set_exception(error)
+
+        self.loop.call_soon_threadsafe(self._cluster.in_background, guarded())
 
     def accepting(self) -> bool:
         return self._backlog.has_room()
@@ -55,7 +69,7 @@ class Bridge:
         if not self.fail_if_down(batch):
             size = sum([message.size for message in batch.values()])
             self._backlog.add(size)
-            self._loop.call_soon_threadsafe(self._receive, _Batch(deque(batch.items()), size))
+            self.loop.call_soon_threadsafe(self._receive, _Batch(deque(batch.items()), size))
 
     def fail_if_down(self, firings: Iterable[ClaimedFiring]) -> bool:
         if why_down := self._why_down:
@@ -97,7 +111,7 @@ class Bridge:
         while True:
             self._link = link
             self._came_up()
-            successor = asyncio.create_task(self._find_successor(link))
+            successor = asyncio.create_task(self._cluster.successor_of(link, self._went_down))
             successor.add_done_callback(lambda _: self._work.set())
             try:
                 await self._serve(link, successor)
@@ -113,10 +127,6 @@ class Bridge:
             link = await successor
             log.info("connected to NATS at %s", link.server.url)
 
-    async def _find_successor(self, link: Link) -> Link:
-        await link.to_be_replaced.wait()
-        return await self._cluster.connect(link, self._went_down)
-
     async def _serve(self, link: Link, successor: asyncio.Task[Link]) -> None:
         """Send batch after batch until there is a successor. Raises if the link is no good."""
         while not successor.done():
@@ -125,7 +135,7 @@ class Bridge:
                 continue
             self._work.clear()
             if not link.is_lost():
-                idle = self._loop.call_later(PING_TIMEOUT, self._work.set)
+                idle = self.loop.call_later(PING_TIMEOUT, self._work.set)
                 await self._work.wait()
                 idle.cancel()
             if link.is_lost() or not self._batches:

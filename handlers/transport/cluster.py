@@ -2,16 +2,19 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from typing import Generic, TypeVar
 
-from handlers.transport.link import PING_TIMEOUT, Link
+from handlers.transport.nats_connection import PING_TIMEOUT, NatsConnection
 from handlers.transport.nats_settings import Server
+
+Link = TypeVar("Link", bound=NatsConnection)
 
 _RETRY = 0.25
 # Each server has this long to answer before the next is tried beside it.
 _HEAD_START = 0.1
 
 
-class Cluster:
+class Cluster(Generic[Link]):
     """It belongs to the bridge's thread."""
 
     def __init__(self, seeds: list[Server], new_link: Callable[[Server], Link]) -> None:
@@ -45,6 +48,10 @@ class Cluster:
         for place, server in enumerate(servers):
             self.in_background(keep_trying(server, pause + place * _HEAD_START))
         return await found
+
+    async def successor_of(self, link: Link, on_down: Callable[[str], None]) -> Link:
+        await link.to_be_replaced.wait()
+        return await self.connect(link, on_down)
 
     def in_background(self, work: Coroutine[None, None, None]) -> None:
         """For what may hang, as closing does for as long as a frozen server takes no data."""

@@ -18,10 +18,10 @@ _INLINE_STATUS = re.compile(r"NATS/1\.0 +(?P<status>\d+) *(?P<description>.*)", 
 class InformedClient(Client):
     """nats-py takes max_payload from the greeting only, and has no callback for a later INFO."""
 
-    def __init__(self, on_lame_duck: Callable[[], None]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.info: dict[str, Any] = {}  # the latest value of each field
-        self._on_lame_duck = on_lame_duck
+        self.on_lame_duck: Callable[[], None] = lambda: None
 
     async def log_in(self, server: Server, name: str, **callbacks: Any) -> None:
         await self.connect(
@@ -39,7 +39,7 @@ class InformedClient(Client):
 
     async def reread_max_payload(self, server: Server, name: str) -> None:
         """A server applies an account's new limit at once, but tells it only after a login."""
-        other = InformedClient(on_lame_duck=lambda: None)
+        other = InformedClient()
         try:
             await other.log_in(server, name, error_cb=_ignore)
             await other.flush()
@@ -54,7 +54,7 @@ class InformedClient(Client):
         # The limit of an account or a user comes only after the login.
         self._max_payload = info.get("max_payload", self._max_payload)
         if info.get("ldm"):
-            self._on_lame_duck()
+            self.on_lame_duck()
 
     async def _process_msg(
         self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
@@ -64,19 +64,21 @@ class InformedClient(Client):
         await super()._process_msg(sid, readable, b"", data, headers)  # we answer no reply
 
     async def _process_headers(self, headers: bytes | None) -> dict[str, str]:
-        """By their names in lower case. Of a repeated one, the first that is not empty counts."""
-        if not headers:
-            return {}
-        first, *lines = headers.decode(errors="replace").split("\r\n")
-        found = {}
-        if inline := _INLINE_STATUS.fullmatch(first):
-            found = inline.groupdict()
-        for line in lines:
-            name, colon, value = line.partition(":")
-            name = name.strip().lower()
-            if colon and not found.get(name):
-                found[name] = value.strip()
-        return found
+        return read_headers(headers) if headers else {}
+
+
+def read_headers(head: bytes) -> dict[str, str]:
+    """By their names in lower case. Of a repeated one, the first that is not empty counts."""
+    first, *lines = head.decode(errors="replace").split("\r\n")
+    found = {}
+    if inline := _INLINE_STATUS.fullmatch(first):
+        found = inline.groupdict()
+    for line in lines:
+        name, colon, value = line.partition(":")
+        name = name.strip().lower()
+        if colon and not found.get(name):
+            found[name] = value.strip()
+    return found
 
 
 async def _ignore(_: Exception) -> None:

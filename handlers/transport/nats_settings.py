@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from handlers.framework.settings import read_switch
 from jobs.errors import BadInput
 
 DEFAULT_INBOX_PREFIX = "_INBOX"
@@ -177,10 +178,7 @@ def _require_nkeys(setting: str) -> None:
 
 
 def _tls_first(env: Mapping[str, str]) -> dict[str, Any]:
-    wanted = env.get("NATS_TLS_FIRST", "").strip().lower()
-    if wanted not in ("", "true", "1", "false", "0"):
-        raise BadInput("must be true, false, 1 or 0", field="NATS_TLS_FIRST")
-    return {"tls_handshake_first": True} if wanted in ("true", "1") else {}
+    return {"tls_handshake_first": True} if read_switch(env, "NATS_TLS_FIRST") else {}
 
 
 def _tls(env: Mapping[str, str]) -> dict[str, Any]:

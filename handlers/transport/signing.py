@@ -19,11 +19,11 @@ LIFETIME = 60
 _BACKDATED_BY = 30
 
 
-def _encode(data: bytes) -> bytes:
+def base64url(data: bytes) -> bytes:
     return urlsafe_b64encode(data).rstrip(b"=")
 
 
-_HEADER = _encode(b'{"alg":"HS256","typ":"JWT"}')
+_HEADER = base64url(b'{"alg":"HS256","typ":"JWT"}')
 
 
 class SigningSender(BatchWriter[Message]):
@@ -31,7 +31,7 @@ class SigningSender(BatchWriter[Message]):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context, "keys")
-        self._service = context.settings.env.get("SCHEDULER_SERVICE_NAME") or "scheduler"
+        self._service = context.settings.service_name
         self._bridge = context.shared(Bridge)
 
     def accepting(self) -> bool:
@@ -70,8 +70,8 @@ class _Signer:
             f'"nats_subject":{quoted(message.subject)},'
             f'"body_sha256":"{hashlib.sha256(message.body).hexdigest()}"}}'
         )
-        signed = b"%s.%s" % (_HEADER, _encode(claims.encode()))
+        signed = b"%s.%s" % (_HEADER, base64url(claims.encode()))
         mac = self._keyed.copy()
         mac.update(signed)
-        token = b"%s.%s" % (signed, _encode(mac.digest()))
+        token = b"%s.%s" % (signed, base64url(mac.digest()))
         message.add_header("Authorization", f"Bearer {token.decode()}")

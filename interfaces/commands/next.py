@@ -5,9 +5,9 @@ from datetime import datetime
 
 from interfaces.commands import output
 from interfaces.commands.command import Args, Commands, add_command, count
-from interfaces.commands.times import occurrences, parse_instant, when
+from interfaces.commands.times import parse_instant, preview, when
 from jobs.errors import BadInput
-from jobs.schedule import Trouble, schedule_note
+from jobs.schedule import schedule_note
 from scheduler import Schedule
 
 _USUAL_COUNT = 5
@@ -35,14 +35,7 @@ def list_occurrences(args: Args) -> None:
     after = time.time() if args.after is None else parse_instant("after", args.after, schedule.zone)
     if args.n > _LARGEST_COUNT:
         raise BadInput(f"{_LARGEST_COUNT} at most", field="-n")
-    try:
-        if not isinstance(schedule.form, Trouble):
-            schedule.first(after)
-        found = occurrences(schedule, after, args.n)
-    except BadInput:
-        raise
-    except (ValueError, OverflowError):
-        raise BadInput("that many reach past the year 9999", field="-n") from None
+    found = preview(schedule, after, args.n, field="-n")
     if args.json:
         output.json(found)
     else:

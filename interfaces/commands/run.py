@@ -1,5 +1,6 @@
 """`scheduler run`: the daemon, with its local servers, its listener and its service manager."""
 
+import argparse
 import logging
 import os
 from contextlib import ExitStack
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from handlers.framework.log import log, start_logging
 from handlers.framework.messages import Fatal
-from handlers.framework.settings import Settings
+from handlers.framework.settings import Settings, read_switch
 from handlers.framework.status import LoopStatus, Observer, Phase
 from interfaces.commands.command import Args, Commands, add_command, add_setting, environment
 from jobs.errors import BadInput
@@ -32,6 +33,14 @@ def register(commands: Commands) -> None:
     add_setting(parser, "--drain", "TIME", "how long a stop waits for firings; default 30s")
     add_setting(parser, "--retention", "TIME", "how long firings are kept; default 30d")
     add_setting(parser, "--listen", "[HOST:]PORT", "serve /metrics and /healthz; default off")
+    parser.add_argument(
+        "--serve-nats",
+        dest="SCHEDULER_SERVE_NATS",
+        action="store_const",
+        const="true",
+        default=argparse.SUPPRESS,
+        help="let tenants manage their jobs over NATS, and publish events [SCHEDULER_SERVE_NATS]",
+    )
     add_setting(parser, "--log-format", "text|json", "default text")
 
 
@@ -66,7 +75,14 @@ def run(args: Args) -> NoReturn:
             http.start({"/metrics": counts.scrape, "/healthz": counts.health})
         if manager:
             observers.append(systemd.Notifier(manager))
+        service = None
+        if read_switch(env, "SCHEDULER_SERVE_NATS"):
+            from interfaces.nats_service import NatsService
+
+            observers.append(service := NatsService(daemon))
         code = daemon.run(observers)
+        if service:
+            service.finish()
         logging.disable()  # that the local servers now go away is no outage
     leave(code)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jobs.durations import DAY, HOUR, MINUTE, parse_duration
 from jobs.errors import QUOTED_VALUE, BadInput
 from jobs.instants import read_instant
+from jobs.schedule import Trouble
 from jobs.zones import parse_zone
 from scheduler import Schedule
 
@@ -116,3 +117,15 @@ def parse_past(field: str, text: str) -> float:
         if error.remedy:
             remedy = f"{error.remedy}; {remedy}"
         raise BadInput(error.problem, remedy, field=field) from None
+
+
+def preview(schedule: Schedule, after: float, count: int, *, field: str) -> list[str]:
+    """Its next occurrences. Refuses one that could not be set, or a `count` that is too large."""
+    try:
+        if not isinstance(schedule.form, Trouble):
+            schedule.first(after)
+        return occurrences(schedule, after, count)
+    except BadInput:
+        raise
+    except (ValueError, OverflowError):
+        raise BadInput("that many reach past the year 9999", field=field) from None

@@ -127,6 +127,12 @@ BEGIN
     RETURN scheduler.meant_name(name, caller);
 END $$;
 
+-- Who is named as having made a change. Only the owner's sessions may speak for someone else.
+CREATE OR REPLACE FUNCTION scheduler.actor() RETURNS text LANGUAGE sql STABLE
+RETURN CASE WHEN current_setting('scheduler.acting_for', true) <> ''
+                 AND pg_has_role(session_user, current_user, 'MEMBER')
+            THEN current_setting('scheduler.acting_for') ELSE session_user END;
+
 -- The tenants to which the caller's managing is confined. None if it manages every job, or no job.
 CREATE OR REPLACE FUNCTION scheduler.managed_tenants(caller scheduler.caller DEFAULT current_user)
 RETURNS SETOF text LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

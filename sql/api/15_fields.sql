@@ -71,8 +71,8 @@ BEGIN
         CREATE OR REPLACE FUNCTION scheduler.keep_version(j scheduler.job, removed boolean)
         RETURNS void LANGUAGE plpgsql AS $$
         BEGIN
-            INSERT INTO scheduler.job_version (name, tenant_id, version, removed, %s)
-            VALUES (j.name, j.tenant_id, j.version, removed, %s);
+            INSERT INTO scheduler.job_version (name, tenant_id, version, removed, changed_by, %s)
+            VALUES (j.name, j.tenant_id, j.version, removed, scheduler.actor(), %s);
             NOTIFY scheduler;
         END $$
     $create$, fields, fields_of_j);

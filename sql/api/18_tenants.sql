@@ -159,7 +159,7 @@ BEGIN
         latest.jobs := scheduler.jobs_of_tenant(t.name);
     END IF;
     IF latest.jobs >= t.max_jobs THEN
-        RAISE invalid_parameter_value USING
+        RAISE invalid_parameter_value USING COLUMN = 'max_jobs',
             MESSAGE = format('tenant %L has reached its max_jobs of %s', t.name, t.max_jobs),
             HINT = 'remove a job, or have the schema''s owner raise the limit';
     END IF;

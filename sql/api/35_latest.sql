@@ -1,15 +1,35 @@
 -- The newest records. Through a barrier view, ORDER BY and LIMIT would read all that match.
 
 -- The planner copies this into its caller, and then runs one half.
-CREATE OR REPLACE FUNCTION scheduler.newest_of_job(name text, failed_only boolean, most bigint)
-RETURNS SETOF scheduler.all_firings LANGUAGE sql STABLE AS $$
+CREATE OR REPLACE FUNCTION scheduler.newest_of_job(
+    name text, failed_only boolean, most bigint, before_id bigint DEFAULT 9223372036854775807
+) RETURNS SETOF scheduler.all_firings LANGUAGE sql STABLE AS $$
     (SELECT * FROM scheduler.all_firings
-     WHERE NOT failed_only AND job_name BETWEEN name AND name
+     WHERE NOT failed_only AND job_name >= name AND (job_name, id) < (name, before_id)
      ORDER BY job_name DESC, id DESC LIMIT most)
     UNION ALL
     (SELECT * FROM scheduler.all_firings
-     WHERE failed_only AND job_name BETWEEN name AND name AND status <> 'succeeded' AND status <> 'running'
+     WHERE failed_only AND job_name >= name AND (job_name, id) < (name, before_id)
+       AND status <> 'succeeded' AND status <> 'running'
      ORDER BY job_name DESC, id DESC LIMIT most)
+$$;
+
+-- They are among the newest of the jobs that fired last.
+CREATE OR REPLACE FUNCTION scheduler.newest_of_tenants(
+    tenant_ids uuid[], failed_only boolean, most bigint, before_id bigint DEFAULT 9223372036854775807,
+    name_regex text DEFAULT NULL
+) RETURNS SETOF scheduler.all_firings LANGUAGE sql STABLE AS $$
+    SELECT f.*
+    FROM (SELECT ever.name
+          FROM scheduler.tenant t,
+               LATERAL (SELECT DISTINCT v.name FROM scheduler.job_version v
+                        WHERE v.name >= t.name || '/' AND v.name < t.name || '0'
+                          AND (v.name ~ name_regex) IS NOT FALSE) ever,
+               LATERAL scheduler.newest_of_job(ever.name, failed_only, 1, before_id) newest
+          WHERE t.id = ANY (tenant_ids) AND newest.tenant_id = t.id
+          ORDER BY newest.id DESC LIMIT most) AS recent,
+         LATERAL scheduler.newest_of_job(recent.name, failed_only, most, before_id) f
+    WHERE f.tenant_id = ANY (tenant_ids) ORDER BY f.id DESC LIMIT most
 $$;
 
 -- Of one job or of all, the newest first. "failed_only": those that ended and did not succeed.
@@ -35,18 +55,7 @@ BEGIN
     ELSIF own IS NULL THEN
         RETURN QUERY SELECT * FROM scheduler.all_firings f ORDER BY f.id DESC LIMIT most;
     ELSE
-        -- They are among the newest of the jobs that fired last.
-        RETURN QUERY
-        SELECT f.*
-        FROM (SELECT ever.name
-              FROM scheduler.tenant t,
-                   LATERAL (SELECT DISTINCT v.name FROM scheduler.job_version v
-                            WHERE v.name >= t.name || '/' AND v.name < t.name || '0') ever,
-                   LATERAL scheduler.newest_of_job(ever.name, failed_only, 1) newest
-              WHERE t.id = ANY (own) AND newest.tenant_id = t.id
-              ORDER BY newest.id DESC LIMIT most) AS recent,
-             LATERAL scheduler.newest_of_job(recent.name, failed_only, most) f
-        WHERE f.tenant_id = ANY (own) ORDER BY f.id DESC LIMIT most;
+        RETURN QUERY SELECT * FROM scheduler.newest_of_tenants(own, failed_only, most);
     END IF;
 END $$;
 

@@ -17,8 +17,9 @@ BEGIN
         )
         INSERT INTO scheduler.finished (id, scheduled_for, due_at, ended_at, job_version, manual,
                                         job_name, tenant_id, action, status, error)
-        SELECT id, coalesce(scheduled_for, requested_at), requested_at, clock_timestamp(), j.version,
-               true, j.name, j.tenant_id, j.action, 'failed', reason || ' before it started'
+        SELECT scheduler.announce(id), coalesce(scheduled_for, requested_at), requested_at,
+               clock_timestamp(), j.version, true, j.name, j.tenant_id, j.action, 'failed',
+               reason || ' before it started'
         FROM gone;
         GET DIAGNOSTICS withdrawn = ROW_COUNT;
     END IF;
@@ -53,8 +54,8 @@ DECLARE
     firing bigint;
 BEGIN
     IF scheduled_for NOT BETWEEN 'epoch' AND clock_timestamp() THEN
-        RAISE invalid_parameter_value
-        USING MESSAGE = 'scheduled_for: must be an instant that has passed, from 1970 on';
+        RAISE invalid_parameter_value USING COLUMN = 'scheduled_for',
+            MESSAGE = 'scheduled_for: must be an instant that has passed, from 1970 on';
     END IF;
     -- Holds off remove_job(), which must see this request, and does not hold off a claim.
     PERFORM FROM scheduler.job
@@ -86,15 +87,16 @@ DECLARE
     asked integer;
 BEGIN
     IF j.name IS NOT NULL THEN
-        withdrawn := scheduler.withdraw_requests(j, 'cancelled by operator ' || session_user);
+        withdrawn := scheduler.withdraw_requests(j, 'cancelled by operator ' || scheduler.actor());
     END IF;
     WITH at_work AS (
         SELECT id, job_name FROM scheduler.running
         WHERE job_name = meant AND scheduler.reaches(caller, 'manage', tenant_id)
     ), noted AS (
         -- Every cycle of every daemon reads this table, so asking again must add nothing.
-        INSERT INTO scheduler.cancellation (firing_id, job_name)
-        SELECT id, job_name FROM at_work WHERE id NOT IN (SELECT firing_id FROM scheduler.cancellation)
+        INSERT INTO scheduler.cancellation (firing_id, job_name, cancelled_by)
+        SELECT id, job_name, scheduler.actor() FROM at_work
+        WHERE id NOT IN (SELECT firing_id FROM scheduler.cancellation)
     )
     SELECT count(*) INTO asked FROM at_work;
     IF j.name IS NULL AND asked = 0 THEN

@@ -30,8 +30,9 @@ RETURNS TABLE (id bigint, job_name text, action text) LANGUAGE sql AS $$
         RETURNING *)
     INSERT INTO scheduler.finished (id, scheduled_for, due_since, due_at, started_at, ended_at,
                                     job_version, manual, job_name, tenant_id, action, daemon, status, error, detail)
-    SELECT id, scheduled_for, due_since, due_at, started_at, now(), job_version, manual, job_name,
-           tenant_id, action, daemon, 'unknown', format('its daemon %s went silent', daemon), detail
+    SELECT scheduler.announce(id), scheduled_for, due_since, due_at, started_at, now(), job_version,
+           manual, job_name, tenant_id, action, daemon, 'unknown',
+           format('its daemon %s went silent', daemon), detail
     FROM orphan
     RETURNING id, job_name, action
 $$;

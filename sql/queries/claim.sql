@@ -142,7 +142,8 @@ WITH blocking AS NOT MATERIALIZED (
            CASE WHEN invalid IS NULL THEN 'skipped' ELSE 'failed' END,
            coalesce(refusal, 'overlap: another firing of the job started at the same moment')
     FROM judged WHERE refusal IS NOT NULL OR id IN (TABLE overlapping)
-    RETURNING id, job_name, action, status, error
+    RETURNING id, job_name, action, status, error, date_part('epoch', scheduled_for) AS scheduled_for,
+              (extract(epoch FROM ended_at) * 1000000)::bigint AS ended_us, tenant_id IS NOT NULL AS has_tenant
 )
 SELECT json_build_object(
     'refused', (SELECT coalesce(json_agg(refused), '[]') FROM refused),

@@ -103,7 +103,8 @@ WITH lost AS (
 )
 INSERT INTO scheduler.finished (id, scheduled_for, due_since, due_at, started_at, ended_at, job_version,
                                 manual, job_name, tenant_id, action, daemon, status, error, detail)
-SELECT id, scheduled_for, due_since, due_at, CASE WHEN unstarted IS NOT TRUE THEN started_at END, now(),
+SELECT scheduler.announce(id), scheduled_for, due_since, due_at,
+       CASE WHEN unstarted IS NOT TRUE THEN started_at END, now(),
        job_version, manual, job_name, tenant_id, action, daemon,
        CASE WHEN unstarted THEN 'failed' ELSE 'unknown' END,
        CASE WHEN unstarted THEN 'never started: the connection was lost while it was being claimed'

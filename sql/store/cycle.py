@@ -33,6 +33,8 @@ class Outcome:
     started_us: int | None = None  # None if its action never began
     ended_us: int = 0
     warnings: int = 0
+    scheduled_for: float | None = None  # None if the database has ended it: see announce()
+    has_tenant: bool = False
 
     @property
     def lateness(self) -> float | None:

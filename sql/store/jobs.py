@@ -51,16 +51,17 @@ def _review(version: int, changes: list[str], faults: list[dict[str, str]] | Non
     return Review(version, changes, [BadInput(**fault) for fault in faults or ()])
 
 
+def job_row(draft: Draft) -> dict[str, Any]:
+    """As JSON, PostgreSQL makes a row of scheduler.job from it. What is left out is null."""
+    row = {"name": draft.name, "version": draft.version}
+    for name, value in draft.definition.items():
+        if value is not None:
+            row[name] = interval_text(value) if name in _DURATIONS else value
+    return row
+
+
 def _as_job_rows(drafts: list[Draft]) -> str:
-    """JSON, from which PostgreSQL makes rows of scheduler.job. What is left out is null."""
-    rows = []
-    for draft in drafts:
-        row = {"name": draft.name, "version": draft.version}
-        for name, value in draft.definition.items():
-            if value is not None:
-                row[name] = interval_text(value) if name in _DURATIONS else value
-        rows.append(row)
-    return dumps(rows)
+    return dumps([job_row(draft) for draft in drafts])
 
 
 class JobStore:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.bench import bursts, night, punctuality, scale, tenants
+from tests.bench import bursts, night, punctuality, scale, service, tenants
 from tests.bench.testbed import Testbed, hardware
 
 PARTS = {
@@ -17,6 +17,9 @@ PARTS = {
     "members": tenants.commands,
     "groups": night.groups,
     "spread": night.spread,
+    "requests": service.requests,
+    "events": service.events,
+    "floods": service.floods,
     "queue": scale.full_queue,
     "sustained": punctuality.sustained,
 }

@@ -9,7 +9,8 @@ from tests.support.manual import page
 from tests.support.servers import ROOT
 
 FLOORS = ["jobs", "sql", "handlers", "scheduler", "interfaces"]  # lowest first
-NATS_CODE = {"bridge.py", "cluster.py", "link.py", "nats_client.py"}
+NATS_CODE = {"bridge.py", "cluster.py", "link.py", "nats_client.py", "nats_connection.py"}
+NATS_CODE |= {"micro.py", "service_link.py"}
 
 
 def files(floor):

@@ -55,6 +55,9 @@ def test_the_demo_shows_every_kind_of_firing_and_ctrl_c_stops_it_all(tmp_path):
         r"reporting.retired_report: firing \d+ failed: no report definition",
         "receiver: 'scheduler' asked for report 'daily_risk': accepted",
         r"ALERT: troubled: reporting.retired_report, firing \d+ failed: no report definition",
+        "reporting: sales: 'forecast' is not saved: schedule: .*fry",
+        "reporting: sales: running 'pipeline'",
+        r"reporting: sales: firing \d+ of 'sales/report.pipeline': succeeded",
         "Ctrl-C stops everything",
     )
     # A shell's background job ignores SIGINT, and the tests may be run as one.
