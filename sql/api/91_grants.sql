@@ -52,6 +52,11 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     privilege text;
 BEGIN
+    DELETE FROM scheduler.access_grant WHERE role_id = grantee AND level <> ALL (kept);
+    -- REVOKE would take from the owner what it had before any grant, and stop the daemons.
+    IF grantee = (SELECT relowner FROM pg_class WHERE oid = 'scheduler.job'::regclass) THEN
+        RETURN;
+    END IF;
     FOR privilege IN
         SELECT scheduler.privileges_of(levels) EXCEPT SELECT scheduler.privileges_of(kept)
         UNION ALL
@@ -60,7 +65,6 @@ BEGIN
     LOOP
         EXECUTE format('REVOKE %s FROM %s CASCADE', privilege, grantee::regrole);
     END LOOP;
-    DELETE FROM scheduler.access_grant WHERE role_id = grantee AND level <> ALL (kept);
 END $$;
 
 -- A restore without privileges leaves every function open to whoever may use its schema.

@@ -242,6 +242,19 @@ def test_revoke_leaves_nothing_of_a_grant(estate, given):
     estate.postgres.admin(f"DROP ROLE {role}")  # refused while it has any privilege
 
 
+def test_the_owner_loses_nothing_with_a_grant_to_itself(db):
+    put_tenant(db, "t", {})
+    db.rows("SELECT scheduler_mq.create_queue('q')")
+    for given in ({"level": "manage", "tenant": "t"}, {"level": "queue", "queue": "q"}):
+        grant(db, db.name, **given)
+        assert revoke(db, db.name, **given) is True
+    grant(db, db.name, "read", tenant="t")
+    db.rows("SELECT scheduler.remove_tenant('t')")
+    db.put("j", "any", {})
+    assert names(db.conn) == ["j"]
+    assert db.value("SELECT scheduler_mq.send('q', 't', 'b')") == 1
+
+
 def test_a_grant_follows_a_rename_and_not_the_old_name(estate):
     old = new_role(estate, "old", "read", tenant="other")
     estate.postgres.admin(f"ALTER ROLE {old} RENAME TO {old}_renamed")
