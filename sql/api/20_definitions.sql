@@ -15,10 +15,11 @@ DECLARE
     shortest CONSTANT interval := '1 millisecond';
     longest CONSTANT interval := '36525 days';
     out_of_range CONSTANT text := 'must be between 1 ms and 100 years';
-    largest_payload CONSTANT integer := 1024 * 1024;
+    largest_field CONSTANT integer := 1024 * 1024;
 BEGIN
     IF NOT scheduler.is_name(j.name) THEN
-        RETURN QUERY VALUES ('name', not_a_name, '');
+        RETURN QUERY VALUES ('name', not_a_name, CASE WHEN j.tenant_id IS NULL THEN ''
+                                                      ELSE 'the tenant''s name and the slash count' END);
     END IF;
     IF read_schedule AND scheduler.is_everyday_schedule(j.schedule) IS NOT TRUE THEN
         RETURN QUERY SELECT 'schedule', f.problem, f.remedy
@@ -33,7 +34,7 @@ BEGIN
     END IF;
     IF jsonb_typeof(j.payload) IS DISTINCT FROM 'object' THEN
         RETURN QUERY VALUES ('payload', 'must be a JSON object', '');
-    ELSIF octet_length(j.payload::text) > largest_payload THEN
+    ELSIF octet_length(j.payload::text) > largest_field THEN
         RETURN QUERY VALUES ('payload', 'larger than 1 MiB', '');
     ELSIF j.payload @? 'strict $.**{50} ? (@.type() == "object" || @.type() == "array")' THEN
         RETURN QUERY VALUES ('payload', 'nested deeper than 50 levels', '');
@@ -46,6 +47,9 @@ BEGIN
     END IF;
     IF j.grace NOT BETWEEN shortest AND longest THEN
         RETURN QUERY VALUES ('grace', out_of_range, '');
+    END IF;
+    IF octet_length(j.description) > largest_field THEN
+        RETURN QUERY VALUES ('description', 'larger than 1 MiB', '');
     END IF;
     IF j.concurrency_group IS NOT NULL AND NOT scheduler.is_group_name(j.concurrency_group) THEN
         RETURN QUERY VALUES ('concurrency_group', not_a_name || ' or a slash', '');

@@ -127,6 +127,7 @@ def test_a_review_gives_faults_in_parts(live):
         ({"timezone": "+02"}, "timezone: "),
         ({"payload": "[]"}, "payload: .*object"),
         ({"payload": {"a": "x" * 2**20}}, "payload: .*1 MiB"),
+        ({"description": "x" * (2**20 + 1)}, "description: .*1 MiB"),
         ({"payload": nested(51)}, "payload: .*50 levels"),
         ({"timeout": 0}, "timeout: "),
         ({"grace": -1}, "grace: "),

@@ -48,6 +48,8 @@ def test_bad_input_names_its_cause(db):
     put_tenant(db, "a" * 63, ANY)
     with pytest.raises(errors.InvalidParameterValue, match="may not use 'execute_sql'"):
         db.put_sql("a" * 63 + "/j", "SELECT 1")
+    with pytest.raises(errors.InvalidParameterValue, match="tenant's name and the slash count"):
+        db.put("a" * 63 + "/" + "j" * 137, "any", {})
 
 
 def test_two_teams_each_have_a_cleanup(db):
