@@ -69,6 +69,9 @@ BEGIN
     IF NOT EXISTS (SELECT FROM scheduler.tenant t WHERE t.name = put_tenant.name) THEN
         LOCK scheduler.tenant IN SHARE ROW EXCLUSIVE MODE;  -- see tenant_for_job()
     END IF;
+    INSERT INTO scheduler.former_allow (tenant_id, allow)
+    SELECT t.id, t.allow FROM scheduler.tenant t
+    WHERE t.name = put_tenant.name AND t.allow <> put_tenant.allow FOR NO KEY UPDATE;
     UPDATE scheduler.tenant t SET allow = put_tenant.allow, max_jobs = put_tenant.max_jobs
     WHERE t.name = put_tenant.name RETURNING t.id INTO stored_id;
     is_new := NOT FOUND;
@@ -102,6 +105,7 @@ BEGIN
     DELETE FROM scheduler.capacity WHERE tenant_id = gone;
     DELETE FROM scheduler.tenant_key WHERE tenant_id = gone;
     DELETE FROM scheduler.tenant_size WHERE tenant_id = gone;
+    INSERT INTO scheduler.former_allow (tenant_id, allow) SELECT id, allow FROM scheduler.tenant WHERE id = gone;
     DELETE FROM scheduler.tenant WHERE id = gone;
 END $$;
 

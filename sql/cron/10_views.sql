@@ -67,10 +67,17 @@ BEGIN
                              WHERE v.name = i.job_name AND v.version = i.first_version));
         RETURN QUERY
         WITH d AS MATERIALIZED (
-            SELECT * FROM cron.definition
+            SELECT *, (SELECT true FROM scheduler.former_allow a WHERE a.tenant_id = v.tenant_id LIMIT 1)
+                      AS tenant_changed
+            FROM cron.definition v
             WHERE name = i.job_name AND version >= i.first_version AND (version <= i.last_version) IS NOT FALSE
         )
-        SELECT f.id, d.database, d.username, d.command,
+        SELECT f.id, d.database,
+               coalesce(CASE WHEN d.tenant_changed THEN (
+                   SELECT a.allow #>> '{execute_sql,role}' FROM scheduler.former_allow a
+                   WHERE a.tenant_id = d.tenant_id AND a.ended_at > coalesce(f.started_at, f.ended_at)
+                   ORDER BY a.ended_at LIMIT 1) END, d.username),
+               d.command,
                -- Applications look for 'failed', and must not miss what has no word in pg_cron.
                CASE WHEN f.status IN ('running', 'succeeded') THEN f.status ELSE 'failed' END,
                CASE WHEN f.status = 'failed' THEN f.error

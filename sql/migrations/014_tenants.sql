@@ -23,6 +23,14 @@ CREATE TABLE scheduler.tenant_size (
     PRIMARY KEY (tenant_id, step)
 );
 
+-- What a tenant was allowed until it was changed or removed: cron.job_run_details names that role.
+CREATE TABLE scheduler.former_allow (
+    tenant_id uuid NOT NULL,
+    ended_at  timestamptz NOT NULL DEFAULT clock_timestamp(),
+    allow     jsonb NOT NULL,
+    PRIMARY KEY (tenant_id, ended_at)
+);
+
 CREATE TABLE scheduler.tenant_key (
     tenant_id uuid PRIMARY KEY,
     key       text NOT NULL

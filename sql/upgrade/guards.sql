@@ -44,7 +44,7 @@ BEGIN
             ('{scheduler.setting}', 'use `scheduler run --retention`'),
             ('{scheduler.access_level, scheduler.access_grant, scheduler.scoped_grant}',
              'use scheduler.grant_access() or scheduler.revoke_access()'),
-            ('{scheduler.tenant, scheduler.tenants, scheduler.tenant_size}',
+            ('{scheduler.tenant, scheduler.tenants, scheduler.tenant_size, scheduler.former_allow}',
              'use scheduler.put_tenant() or scheduler.remove_tenant()'),
             ('{scheduler.capacity, scheduler.groups}', 'use scheduler.put_group() or scheduler.put_tenant()'),
             ('{scheduler.migration, scheduler.api_object, scheduler.time_zone}',

@@ -11,6 +11,7 @@ from sql import schema
 from tests.cron.roles import Session
 from tests.support.database import NEVER, Database
 from tests.support.manual import example
+from tests.support.roles import allow_role
 from tests.support.servers import wait_for
 
 CALLS = (Path(__file__).parent / "calls.sql").read_text()
@@ -272,3 +273,15 @@ def test_the_manuals_guard_and_defaults(cron):
     assert cron.rows("SELECT name, timezone FROM scheduler.jobs") == [
         ("nightly-analyze", "Europe/Berlin")
     ]
+
+
+def test_a_run_keeps_the_role_that_it_ran_as(cron, roles, start):
+    first, second = roles.member("a").role, roles.new("second").role
+    start(cron)
+    for role in (first, second):
+        allow_role(cron, "a", role)
+        assert cron.once("execute_sql", {"statement": "SELECT 1"}, "a/j").status == "succeeded"
+    ran_as = "SELECT username FROM cron.job_run_details ORDER BY runid"
+    assert cron.rows(ran_as) == [(first,), (second,)]
+    cron.rows("SELECT scheduler.remove_job('a/j'), scheduler.remove_tenant('a')")
+    assert cron.rows(ran_as) == [(first,), (second,)]
