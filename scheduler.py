@@ -14,7 +14,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
-from datetime import datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
 from math import ceil, floor, inf
 from queue import Empty, SimpleQueue
@@ -72,22 +72,18 @@ VERSION = "0.1.0"
 
 # Next occurrences. Instants are whole seconds since the epoch.
 
-_EPOCH = datetime(1970, 1, 1)
-_SECOND = timedelta(seconds=1)
+_SECOND, _DAY = timedelta(seconds=1), timedelta(days=1)
 _MOST_GAPS = 100  # ends the search of a schedule that only ever falls into clock changes
 _MOST_DAYS = 20_000  # and that of a pattern whose further condition never holds
 
 
 class Schedule:
-    """A schedule in its zone. Not for use by two threads at once."""
+    """A schedule in its zone."""
 
     def __init__(self, text: str, timezone: str = "UTC") -> None:
         self.zone = parse_zone(timezone)
         self.form = read_schedule(text, self.zone)
-        self._crons = {
-            pattern: croniter(pattern.fields, 0, day_or=False, second_at_beginning=True)
-            for pattern in (self.form.patterns if isinstance(self.form, Cron) else ())
-        }
+        self._patterns = self.form.patterns if isinstance(self.form, Cron) else ()
 
     def after(self, instant: float) -> int | None:
         """The first occurrence later than `instant`, if there is one."""
@@ -138,10 +134,9 @@ class Schedule:
         return [wall]
 
     def _search(self, cron: Cron, start: datetime, instant: int) -> int | None:
-        """croniter sees only wall time: given a zone, it mishandles clock changes."""
+        """In wall time: given a zone, croniter mishandles clock changes."""
         for _ in range(_MOST_GAPS):
-            matches = [self._match(pattern, start) for pattern in list(self._crons)]
-            wall = min(filter(None, matches), default=None)
+            wall = self._wall_time_after(cron, start)
             if wall is None:
                 break
             shown = passes(wall, self.zone)
@@ -157,32 +152,38 @@ class Schedule:
                 return shown.second
         return None
 
-    def _match(self, pattern: Pattern, wall: datetime) -> datetime | None:
-        """The pattern's first wall time after `wall`."""
-        with suppress(CroniterBadDateError):
-            for _ in range(_MOST_DAYS):
-                found = self._crons[pattern].get_next(float, (wall - _EPOCH).total_seconds())
-                wall = _EPOCH + timedelta(seconds=found)
-                if not pattern.only_on or pattern.only_on(wall.date()):
-                    return wall
-                wall = wall.replace(hour=23, minute=59, second=59)
-        del self._crons[pattern]  # 50 years were searched, which takes too long to do again
-        return None
+    def _wall_time_after(self, cron: Cron, wall: datetime) -> datetime | None:
+        today, later_today = wall.date(), cron.times.after(wall.time())
+        day = self._first_day(today if later_today else today + _DAY)
+        if later_today and day == today:
+            return datetime.combine(today, later_today)
+        return datetime.combine(day, cron.times.first()) if day else None
+
+    def _first_day(self, earliest: date) -> date | None:
+        found = {pattern: _first_day_of(pattern, earliest) for pattern in self._patterns}
+        if None in found.values():  # 50 years were searched, which takes too long to do again
+            self._patterns = tuple(pattern for pattern, day in found.items() if day)
+        return min(filter(None, found.values()), default=None)
 
 
-def parse_schedule(text: str, timezone: str = "UTC") -> Schedule:
-    """One that only this thread has, and perhaps had before."""
-    return _remembered_schedule(text, timezone, threading.get_ident())
+@lru_cache(maxsize=4096)  # croniter takes 0.1 ms, and most schedules share their days
+def _first_day_of(pattern: Pattern, earliest: date) -> date | None:
+    eve = datetime.combine(earliest - _DAY, datetime.min.time(), UTC).timestamp()
+    midnights = croniter(f"0 0 {pattern.fields}", eve, day_or=False)
+    with suppress(CroniterBadDateError):
+        for _ in range(_MOST_DAYS):
+            day = datetime.fromtimestamp(midnights.get_next(float), UTC).date()
+            if not pattern.only_on or pattern.only_on(day):
+                return day
+    return None
 
 
-@lru_cache(maxsize=1024)
-def _remembered_schedule(text: str, timezone: str, thread: int) -> Schedule:
-    return Schedule(text, timezone)
+parse_schedule = lru_cache(maxsize=1024)(Schedule)
 
 
 def _forget_zones() -> None:
     forget_zones()
-    _remembered_schedule.cache_clear()
+    parse_schedule.cache_clear()
 
 
 def plan(group: DueGroup, now: float) -> Plan:

@@ -1,8 +1,10 @@
 """What each field of a cron schedule stands for. sql/api/11_cron_fields.sql reads them alike."""
 
 import re
+from bisect import bisect_left
 from calendar import SATURDAY, SUNDAY, monthrange
-from datetime import date
+from datetime import date, time
+from functools import lru_cache
 from typing import NamedTuple, NoReturn
 
 from jobs.errors import BadInput
@@ -78,6 +80,43 @@ HOUR = Field("hour", low=0, high=23, size=24, unit="h")
 DAY = Field("day of month", low=1, high=31, size=31, unit="d")
 MONTH = Field("month", low=1, high=12, size=12, names=_MONTHS)
 WEEKDAY = Field("weekday", low=0, high=7, size=7, names=_WEEKDAYS)
+
+
+class Times(NamedTuple):
+    """Of a day. Each field is in order."""
+
+    hours: tuple[int, ...]
+    minutes: tuple[int, ...]
+    seconds: tuple[int, ...]
+
+    def first(self) -> time:
+        return time(self.hours[0], self.minutes[0], self.seconds[0])
+
+    def after(self, now: time) -> time | None:
+        for hour in _from(self.hours, now.hour):
+            this_hour = hour == now.hour
+            for minute in _from(self.minutes, now.minute if this_hour else 0):
+                this_minute = this_hour and minute == now.minute
+                if seconds := _from(self.seconds, now.second + 1 if this_minute else 0):
+                    return time(hour, minute, seconds[0])
+        return None
+
+
+def _from(values: tuple[int, ...], least: int) -> tuple[int, ...]:
+    return values[bisect_left(values, least) :]
+
+
+def read_times(second: str, minute: str, hour: str) -> Times:
+    return Times(
+        seconds=_in_order(SECOND, second),
+        minutes=_in_order(MINUTE, minute),
+        hours=_in_order(HOUR, hour),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _in_order(field: Field, text: str) -> tuple[int, ...]:
+    return tuple(sorted(field.values(text)))
 
 
 class MovingDay(NamedTuple):

@@ -6,19 +6,19 @@ sql/api/10_schedules.sql refuses the same schedules, in the same words.
 import re
 from collections.abc import Callable
 from datetime import date, tzinfo
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple, NoReturn
 
 from jobs.cron_fields import (
     DAY,
-    HOUR,
-    MINUTE,
     MONTH,
-    SECOND,
     WEEKDAY,
     MovingDay,
+    Times,
     Weekdays,
     read_days,
+    read_times,
     read_weekdays,
 )
 from jobs.durations import DURATION, parse_duration
@@ -63,16 +63,19 @@ class Once(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    # For croniter: six fields with seconds first, of which day and weekday must both match.
+    """Some days of the calendar."""
+
+    # For croniter: day, month and weekday, of which all must match.
     fields: str
-    # A further condition on the day, for what croniter cannot say.
+    # A further condition, for what croniter cannot say.
     only_on: Callable[[date], bool] | None = None
 
 
 class Cron(NamedTuple):
-    """It occurs whenever one of its patterns does."""
+    """It occurs at these times, on each day that one of its patterns has."""
 
-    patterns: list[Pattern]
+    times: Times
+    patterns: tuple[Pattern, ...]
     follows_wall_clock: bool
     either_day: bool  # both day fields are given, and one match is enough
 
@@ -168,27 +171,30 @@ def _trouble(pattern: str) -> Trouble:
 
 def _cron(fields: list[str]) -> Cron:
     second, minute, hour, day, month, weekday = _six_fields(fields)
-    time = " ".join(
-        field.spell(field.values(text))
-        for field, text in ((SECOND, second), (MINUTE, minute), (HOUR, hour))
-    )
-    days, months, weekdays = read_days(day), MONTH.values(month), read_weekdays(weekday)
-    if len(fields) > 5:
-        _refuse_week_of_month(day, weekday)
-
-    def pattern(day: str, weekday: str, only_on: Callable[[date], bool] | None = None) -> Pattern:
-        return Pattern(f"{time} {day} {MONTH.spell(months)} {weekday}", only_on)
-
+    times = read_times(second, minute, hour)
     # Debian's rule: both must match if either starts with *, and otherwise one is enough.
     either_day = not (day.startswith("*") or weekday.startswith("*"))
+    patterns = _patterns(day, month, weekday, either_day)
+    if len(fields) > 5:
+        _refuse_week_of_month(day, weekday)
+    follows_wall_clock = minute.startswith("*") or hour.startswith("*")
+    return Cron(times, patterns, follows_wall_clock, either_day)
+
+
+@lru_cache(maxsize=1024)  # schedules differ far more in their times than in their days
+def _patterns(day: str, month: str, weekday: str, either_day: bool) -> tuple[Pattern, ...]:
+    days, months, weekdays = read_days(day), MONTH.values(month), read_weekdays(weekday)
+
+    def pattern(day: str, weekday: str, only_on: Callable[[date], bool] | None = None) -> Pattern:
+        return Pattern(f"{day} {MONTH.spell(months)} {weekday}", only_on)
+
     patterns = [pattern("*", w) for w in weekdays.spellings()] if either_day else []
     required = read_weekdays("*") if either_day else weekdays
     patterns += [pattern(d, w) for d in days.spellings() for w in required.spellings()]
     for moving in sorted(days.moving):
         if condition := _condition(moving, months, required):
             patterns.append(pattern(DAY.spell(moving.candidates()), "*", condition))
-    follows_wall_clock = minute.startswith("*") or hour.startswith("*")
-    return Cron(patterns, follows_wall_clock, either_day)
+    return tuple(patterns)
 
 
 def _six_fields(fields: list[str]) -> list[str]:
