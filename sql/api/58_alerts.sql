@@ -21,34 +21,6 @@ BEGIN
     END IF;
 END $$;
 
--- As Python's fnmatch reads it. No pattern gives an expression that cannot be compiled.
-CREATE OR REPLACE FUNCTION scheduler.glob_regex(pattern text) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
-DECLARE
-    needs_escape CONSTANT text := '([^0-9A-Za-z])';
-    escaped CONSTANT text := E'\\\\\\1';
-    piece text COLLATE "C";
-    members text;
-    regex text := '';
-BEGIN
-    FOR piece IN
-        SELECT hit[1] FROM regexp_matches(pattern COLLATE "C", $re$\[(?:!.|[^!])[^]]*\]|.$re$, 'g') AS hit
-    LOOP
-        IF length(piece) = 1 THEN
-            regex := regex || CASE piece WHEN '*' THEN '.*' WHEN '?' THEN '.'
-                                         ELSE regexp_replace(piece, needs_escape, escaped) END;
-            CONTINUE;
-        END IF;
-        SELECT string_agg(regexp_replace(left(hit[1], 1), needs_escape, escaped) || '-'
-                          || regexp_replace(right(hit[1], 1), needs_escape, escaped), '')
-        INTO members
-        FROM regexp_matches(regexp_replace(piece, '^[[]!?|[]]$', '', 'g'), '.-.|.', 'g') AS hit
-        WHERE ascii(left(hit[1], 1)) <= ascii(right(hit[1], 1));
-        regex := regex || CASE WHEN starts_with(piece, '[!') THEN coalesce('[^' || members || ']', '.')
-                               ELSE coalesce('[' || members || ']', '(?!)') END;
-    END LOOP;
-    RETURN '^' || regex || '$';
-END $$;
-
 -- What the full names of the jobs that an alert watches match. A tenant's may leave its prefix out.
 CREATE OR REPLACE FUNCTION scheduler.watched_names(alert text, tenant_id uuid, schedule text)
 RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$

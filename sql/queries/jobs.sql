@@ -24,6 +24,19 @@ SELECT * FROM scheduler.jobs WHERE tenant = ANY (%(tenants)s::text[]) ORDER BY n
 SELECT CASE WHEN (SELECT scheduler.full_name('any') = 'any') THEN name ELSE scheduler.full_name(name) END
 FROM unnest(%(names)s::text[]) WITH ORDINALITY AS given (name, place) ORDER BY place;
 
+-- name: glob_regex
+SELECT scheduler.glob_regex(%(pattern)s);
+
+-- name: selected_names
+SELECT name FROM scheduler.jobs WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s) ORDER BY name;
+
+-- name: selects_any
+SELECT EXISTS (SELECT FROM scheduler.jobs WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s));
+
+-- name: ever_selected_any
+SELECT EXISTS (SELECT FROM scheduler.job_versions
+               WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s));
+
 -- name: job_changes
 SELECT * FROM scheduler.job_versions WHERE name = %(name)s ORDER BY version DESC LIMIT %(limit)s;
 

@@ -6,6 +6,7 @@ from jobs.drafts import Draft
 from jobs.errors import BadInput
 from jobs.fields import DURATION, FIELDS, Definition
 from jobs.payload import dumps
+from jobs.selection import Selection
 from sql.client import Client, Instant, interval_text
 
 _DURATIONS = [name for name, field in FIELDS.items() if field.kind is DURATION]
@@ -90,6 +91,17 @@ class JobStore:
 
     def full_names(self, names: list[str]) -> list[str]:
         return self._client.values(str, "full_names", names=names)
+
+    def matching(self, pattern: str) -> Selection:
+        return Selection.of_pattern(pattern, self._client.value(str, "glob_regex", pattern=pattern))
+
+    def names(self, selection: Selection) -> list[str]:
+        """In order."""
+        return self._client.values(str, "selected_names", **selection._asdict())
+
+    def has_any(self, selection: Selection, *, removed_too: bool = False) -> bool:
+        query = "ever_selected_any" if removed_too else "selects_any"
+        return self._client.value(bool, query, **selection._asdict())
 
     def similar_names(self, name: str) -> list[str]:
         return self._client.values(str, "similar_names", name=name, of_each_kind=_SIMILAR_NAMES)

@@ -12,6 +12,8 @@ from tests.support.servers import wait_for
 READ = {
     "job_faults",
     "full_name",
+    "glob_regex",
+    "is_selected",
     "latest_firings",
     "last_error",
     "managed_tenants",

@@ -34,7 +34,7 @@ CALLS = {
     "read": "scheduler_mq.read(%s)",
     "send": "scheduler_mq.send(%s, 't', 'b')",
 }
-READ_NOTHING = {"is_member", "start_offset"}
+READ_NOTHING = {"glob_regex", "is_member", "is_selected", "start_offset"}
 # Each view that it may read, with whether it has rows of tenants or queues.
 VIEWS = {
     "scheduler.daemons": False,
