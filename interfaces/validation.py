@@ -44,22 +44,14 @@ class Validator:
     With `unchecked`, it accepts an action type for which `env` names no handler.
     """
 
-    def __init__(
-        self,
-        db: Database,
-        env: Mapping[str, str],
-        *,
-        unchecked: bool = False,
-        handlers: Mapping[str, BaseHandler] | None = None,
-    ) -> None:
-        """`handlers` are those of `env`, if they are loaded already."""
-        self._db, self._env, self._unchecked, self._loaded = db, env, unchecked, handlers
+    def __init__(self, db: Database, env: Mapping[str, str], *, unchecked: bool = False) -> None:
+        self._db, self._env, self._unchecked = db, env, unchecked
         # Those that are to be stored ahead of the jobs, and so count in place of what is there.
         self._coming_tenants: dict[str, Tenant] = {}
 
     @cached_property
     def _handlers(self) -> Mapping[str, BaseHandler]:
-        return self._loaded or registry.load(self._env)
+        return registry.load(self._env)
 
     def validate_tenants(self, drafts: list[TenantDraft]) -> None:
         """Give each its `changes` and `faults`. Their jobs are then validated against them."""
@@ -107,7 +99,7 @@ class Validator:
             job.name: fault
             for job in self._db.jobs.of_tenants(list(changed))
             if job.name not in leaving_out
-            for fault in self._payload_faults(job.definition, changed[str(job.tenant)])
+            for fault in _payload_faults(job.definition, changed[str(job.tenant)], self._handlers)
         }
 
     def validate(self, drafts: list[Draft], progress: Progress = _unwatched) -> None:
@@ -181,7 +173,7 @@ class Validator:
         if (tenant or changes & {"action", "payload", "schedule"}) and (
             "payload" not in draft.unreadable
         ):
-            yield from self._payload_faults(draft.definition, tenant)
+            yield from _payload_faults(draft.definition, tenant, self._handlers)
 
     def _no_handler(self, action: str, field: str) -> Iterator[BadInput]:
         if not self._unchecked:
@@ -191,24 +183,38 @@ class Validator:
                 field=field,
             )
 
-    def _payload_faults(self, definition: Definition, tenant: Tenant | None) -> Iterator[BadInput]:
-        action, payload = definition["action"], definition["payload"]
-        if tenant and action not in tenant.allow:
-            yield NotAllowed(
-                f"tenant {tenant.name!r} may not use action type {action[:QUOTED_NAME]!r}",
-                f"it may use {', '.join(sorted(tenant.allow)) or 'none'}",
-                field="action",
-            )
-        elif handler := self._handlers.get(action):
-            kind = BadInput
-            try:
-                check = handler.check_alert if is_alert(definition["schedule"]) else handler.check
-                check(payload)
-                if tenant:
-                    kind = NotAllowed
-                    handler.check_permitted(payload, tenant.allow[action])
-            except BadInput as fault:
-                yield kind(fault.cause, fault.remedy, field="payload")
+
+def check_tenants_job(draft: Draft, tenant: Tenant, handlers: Mapping[str, BaseHandler]) -> None:
+    """Give it the faults that need no database. Storing finds the rest, such as a past @at."""
+    for fault in _timing_faults(draft, judge_schedule):
+        if not (draft.has_passed and fault.field == "schedule"):
+            draft.faults.append(fault)
+    if not draft.unreadable:
+        draft.faults.extend(_payload_faults(draft.definition, tenant, handlers))
+        if (action := draft.definition["action"]) not in handlers:
+            draft.faults.append(BadInput(registry.cannot_perform(action, handlers), field="action"))
+
+
+def _payload_faults(
+    definition: Definition, tenant: Tenant | None, handlers: Mapping[str, BaseHandler]
+) -> Iterator[BadInput]:
+    action, payload = definition["action"], definition["payload"]
+    if tenant and action not in tenant.allow:
+        yield NotAllowed(
+            f"tenant {tenant.name!r} may not use action type {action[:QUOTED_NAME]!r}",
+            f"it may use {', '.join(sorted(tenant.allow)) or 'none'}",
+            field="action",
+        )
+    elif handler := handlers.get(action):
+        kind = BadInput
+        try:
+            check = handler.check_alert if is_alert(definition["schedule"]) else handler.check
+            check(payload)
+            if tenant:
+                kind = NotAllowed
+                handler.check_permitted(payload, tenant.allow[action])
+        except BadInput as fault:
+            yield kind(fault.cause, fault.remedy, field="payload")
 
 
 def _timing_faults(draft: Draft, check_schedule: ScheduleCheck) -> Iterator[BadInput]:

@@ -14,11 +14,9 @@ from interfaces.nats_service.answering import Answering
 from interfaces.nats_service.calls import ENDPOINTS
 from interfaces.nats_service.events import events
 from interfaces.nats_service.worker import Worker
-from interfaces.validation import Validator
 from jobs.errors import BadInput
 from scheduler import VERSION, Daemon
 from sql.store.cycle import Outcome
-from sql.store.database import Database
 from sql.store.service import ServiceStore
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,200}")
@@ -63,7 +61,6 @@ class NatsService(Observer):
         """Give the last replies and events a moment to leave."""
         self._micro.flush(_LAST_WORDS)
 
-    def _answering(self, db: Database, store: ServiceStore) -> Answering:
-        validator = Validator(db, self._daemon.settings.env, handlers=self._daemon.handlers)
+    def _answering(self, store: ServiceStore) -> Answering:
         endpoints = {self._prefix + name: call for name, call in ENDPOINTS.items()}
-        return Answering(store, validator, self._name, endpoints)
+        return Answering(store, self._daemon.handlers, self._name, endpoints)

@@ -7,13 +7,15 @@ from http import HTTPStatus
 
 import psycopg
 
+from handlers import BaseHandler
 from handlers.framework.log import log
 from handlers.transport.micro import Answer, Request, refusal
 from interfaces.nats_service.calls import Call, NoSuchJob
 from interfaces.nats_service.tokens import Token, Untrusted, read_token, verify, wrong_key
-from interfaces.validation import Validator
+from interfaces.validation import check_tenants_job
 from jobs.errors import BadInput, Explained, NotAllowed
 from jobs.payload import dumps
+from jobs.tenants import Tenant
 from sql.store.service import Caller, Order, Refused, Result, ServiceStore
 
 _CODES: dict[type[Explained], HTTPStatus] = {
@@ -39,6 +41,7 @@ class Stage(Enum):
 class _Verified:
     request: Request
     caller: Caller
+    tenant: Tenant
     call: Call | None = None
     fault: BadInput | None = None
 
@@ -51,12 +54,12 @@ class Answering:
     def __init__(
         self,
         store: ServiceStore,
-        validator: Validator,
+        handlers: Mapping[str, BaseHandler],
         service: str,
         endpoints: Mapping[str, type[Call]],
     ) -> None:
         """`endpoints` are by subject."""
-        self._store, self._validator = store, validator
+        self._store, self._handlers = store, handlers
         self._service, self._endpoints = service, endpoints
         self.stage = Stage.UNSENT  # of the latest batch
 
@@ -101,26 +104,23 @@ class Answering:
         for request, token in tokens.items():
             try:
                 caller = verify(token, request, keys.by_tenant, self._service, keys.now)
-                verified.append(_Verified(request, caller))
+                tenant = Tenant(caller.tenant, keys.by_tenant[caller.tenant].allow)
+                verified.append(_Verified(request, caller, tenant))
             except Untrusted as reason:
                 untrusted[request] = _refusal(reason)
         return verified
 
     def _read(self, verified: list[_Verified]) -> None:
-        drafts = []
         for each in verified:
             try:
                 each.call = self._endpoints[each.request.subject](each.caller, each.request.body)
             except BadInput as fault:
                 each.fault = fault
-            else:
-                if each.call.change and each.call.change.draft:
-                    drafts.append((each, each.call.change.draft))
-        if drafts:
-            self._validator.validate([draft for _, draft in drafts])
-        for each, draft in drafts:
-            forbidden = [fault for fault in draft.faults if isinstance(fault, NotAllowed)]
-            each.fault = next(iter(forbidden or draft.faults), None)
+                continue
+            if draft := each.call.change and each.call.change.draft:
+                check_tenants_job(draft, each.tenant, self._handlers)
+                forbidden = [fault for fault in draft.faults if isinstance(fault, NotAllowed)]
+                each.fault = next(iter(forbidden or draft.faults), None)
 
     def _answer(self, each: _Verified, result: Result, most_bytes: int) -> Answer:
         if result.refused:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from http import HTTPStatus
 from math import inf
 from queue import Empty, SimpleQueue
@@ -14,8 +14,8 @@ import sql
 from handlers.framework.log import Outage
 from handlers.transport.micro import STALLED_AFTER, Answer, MicroService, Request, refusal
 from interfaces.nats_service.answering import Answering, IsCopy, Stage, failure
+from sql.client import Client
 from sql.store.cycle import Outcome
-from sql.store.database import Database
 from sql.store.service import ServiceStore
 
 # Each request is a subtransaction, and more than 64 of those slow the server's other sessions.
@@ -45,7 +45,7 @@ class Worker:
         url: str,
         micro: MicroService,
         inbox: SimpleQueue[Request],
-        answering: Callable[[Database, ServiceStore], Answering],
+        answering: Callable[[ServiceStore], Answering],
         announce: Callable[[list[Outcome]], None],
     ) -> None:
         self._url, self._micro, self._inbox = url, micro, inbox
@@ -60,8 +60,8 @@ class Worker:
         while True:
             try:
                 if self.database_is_up:
-                    with Database(sql.connect(self._url, "scheduler service")) as db:
-                        self._serve(db)
+                    with closing(sql.connect(self._url, "scheduler service")) as conn:
+                        self._serve(ServiceStore(Client(conn), STALLED_AFTER))
                     continue
             except psycopg.Error as error:
                 self._outage.began(str(error))
@@ -69,10 +69,9 @@ class Worker:
             while monotonic() < until:
                 self._refuse(self._next_batch(until), _UNAVAILABLE)
 
-    def _serve(self, db: Database) -> None:
+    def _serve(self, store: ServiceStore) -> None:
         """Returns when a connection that had worked is lost, to be made again at once."""
-        store = ServiceStore(db.client, STALLED_AFTER)
-        answering = self._answering(db, store)
+        answering = self._answering(store)
         self._look_around(store)
         self._outage.ended()
         with suppress(psycopg.OperationalError):

@@ -2,7 +2,8 @@
 -- Those that are called in bulk forbid sequential scans: a plan made while the tables were nearly
 -- empty is kept while the caller fills them.
 
-CREATE OR REPLACE FUNCTION scheduler.is_name(name text) RETURNS boolean LANGUAGE sql IMMUTABLE
+-- Not IMMUTABLE, which would keep it from being inlined.
+CREATE OR REPLACE FUNCTION scheduler.is_name(name text) RETURNS boolean LANGUAGE sql STABLE
 RETURN coalesce(length(name) BETWEEN 1 AND 200 AND name COLLATE "C" !~ CASE
     -- Where a character is a byte, 0x80-0x9f are parts of letters or letters themselves.
     WHEN getdatabaseencoding() IN ('UTF8', 'LATIN1') THEN $re$[\x01-\x1f\x7f-\x9f]$re$
@@ -208,16 +209,17 @@ CREATE OR REPLACE FUNCTION scheduler.define_job(
 DECLARE
     only_at timestamptz;
     faults text;
+    faulty_field text;
     old scheduler.job;
     new_version integer;
 BEGIN
     wanted.name := scheduler.meant_name(wanted.name, caller);
     wanted.tenant_id := scheduler.tenant_for_job(wanted.name, caller);
     wanted := scheduler.respelled(wanted);
-    SELECT string_agg(concat_ws('; ', field || ': ' || problem, nullif(remedy, '')), '; ')
-    INTO faults FROM scheduler.broken_rules(wanted, read_schedule => true);
+    SELECT string_agg(concat_ws('; ', field || ': ' || problem, nullif(remedy, '')), '; '), min(field)
+    INTO faults, faulty_field FROM scheduler.broken_rules(wanted, read_schedule => true);
     IF faults IS NOT NULL THEN
-        RAISE invalid_parameter_value USING MESSAGE = faults;
+        RAISE invalid_parameter_value USING MESSAGE = faults, COLUMN = faulty_field;
     END IF;
     IF wanted.concurrency_group IS NOT NULL THEN
         PERFORM scheduler.ensure_group(
@@ -237,8 +239,8 @@ BEGIN
         -- A job that exists must not lose its occurrence to a slip, whatever the caller allows.
         IF only_at <= clock_timestamp() AND NOT (may_have_passed AND old.version IS NULL)
            AND scheduler.changed_fields(old, wanted) && '{schedule,timezone}' THEN
-            RAISE invalid_parameter_value
-            USING MESSAGE = 'schedule: that instant is in the past; name one to come';
+            RAISE invalid_parameter_value USING COLUMN = 'schedule',
+                MESSAGE = 'schedule: that instant is in the past; name one to come';
         END IF;
         IF old.version IS NULL THEN
             new_version := scheduler.create_job(wanted);

@@ -5,7 +5,7 @@ SET client_encoding = 'UTF8'; SET statement_timeout = %(timeout)s;
 
 -- name: tenant_keys
 SELECT date_part('epoch', now()) AS now, scheduler.copy_id() IS NOT NULL AS is_copy,
-       ARRAY(SELECT json_build_object('name', t.name, 'id', t.id, 'key', k.key)
+       ARRAY(SELECT json_build_object('name', t.name, 'id', t.id, 'key', k.key, 'allow', t.allow)
              FROM scheduler.tenant t JOIN scheduler.tenant_key k ON k.tenant_id = t.id
              WHERE t.name = ANY (%(names)s::text[])) AS keys;
 

@@ -18,6 +18,7 @@ class TenantKey(NamedTuple):
     name: str
     id: str
     key: str
+    allow: dict[str, Any]
 
 
 class Keys(NamedTuple):
@@ -79,7 +80,7 @@ class JobReport(NamedTuple):
     state: dict[str, Instant | str | bool | None]
 
 
-def _keys(now: float, is_copy: bool, keys: list[dict[str, str]]) -> Keys:
+def _keys(now: float, is_copy: bool, keys: list[dict[str, Any]]) -> Keys:
     return Keys(now, is_copy, {key["name"]: TenantKey(**key) for key in keys})
 
 
