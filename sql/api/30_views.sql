@@ -9,7 +9,8 @@ SELECT name FROM scheduler.tenant WHERE id = ANY ((SELECT tenant_ids FROM schedu
 CREATE OR REPLACE VIEW scheduler.visible_jobs AS
 SELECT CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END AS tenant, j.*,
        j.line <> '' AND j.next_at IS NOT NULL
-       AND (SELECT true FROM scheduler.capacity c WHERE c.line = j.line) IS TRUE AS waits_for_a_place
+       AND (starts_with(j.line, E'\tjob ')
+            OR (SELECT true FROM scheduler.capacity c WHERE c.line = j.line) IS TRUE) AS waits_for_a_place
 FROM scheduler.job j
 WHERE (SELECT sees_all FROM scheduler.reader)
    OR tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
@@ -92,7 +93,8 @@ SELECT j.name,
             WHEN j.invalid IS NOT NULL THEN 'invalid'
             WHEN j.waits_for_a_place THEN 'waiting'
             WHEN j.name IN (SELECT r.job_name FROM scheduler.request r
-                            JOIN scheduler.capacity c USING (line)) THEN 'waiting'
+                            WHERE starts_with(r.line, E'\tjob ')
+                               OR r.line IN (SELECT c.line FROM scheduler.capacity c)) THEN 'waiting'
             WHEN j.next_at IS NULL AND j.schedule NOT ILIKE '%@trouble%' THEN 'done'
             ELSE 'active' END AS state,
        j.next_at,
@@ -137,7 +139,8 @@ FROM scheduler.latest_trouble t JOIN scheduler.visible_jobs j USING (name) WHERE
 CREATE OR REPLACE VIEW scheduler.fire_requests AS
 SELECT r.id, r.job_name, r.requested_at, j.tenant,
        coalesce(r.scheduled_for, r.requested_at) AS scheduled_for,
-       (SELECT true FROM scheduler.capacity c WHERE c.line = r.line) IS TRUE AS waiting
+       starts_with(r.line, E'\tjob ')
+           OR (SELECT true FROM scheduler.capacity c WHERE c.line = r.line) IS TRUE AS waiting
 FROM scheduler.request r JOIN scheduler.visible_jobs j ON j.name = r.job_name
 WHERE r.made_on_copy IS NOT NULL OR NOT (SELECT is_copy FROM scheduler.origin);
 

@@ -17,7 +17,7 @@ END $$;
 
 -- As fire(), for a caller that has judged the job's records up to the id after_id. If the occurrence
 -- has got a firing since, it returns that one's id instead, so calling it again does no harm.
--- Null means "not yet": another firing of the job is under way, and this one would be skipped.
+-- Null means "not yet": another firing of the job is under way, and this one might wait past its grace.
 CREATE OR REPLACE FUNCTION scheduler.fire_missed(
     name text, scheduled_for timestamptz, after_id bigint, caller scheduler.caller DEFAULT current_user
 ) RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp

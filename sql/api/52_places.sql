@@ -1,24 +1,44 @@
 -- Limits on how many firings run at once, across daemons. A running record holds a place in each
 -- limit that it counts towards. A firing that finds none waits, unclaimed, in that limit's line.
 
-CREATE OR REPLACE VIEW scheduler.free_places AS
-SELECT c.line, greatest(0, c.max_running - (
-           SELECT count(*) FROM scheduler.running r WHERE r.places IS NOT NULL AND c.line = ANY (r.places)
-       ))::integer AS free
-FROM scheduler.capacity c;
+-- The jobs with a firing for a past occurrence, requested or running. Unless such a job allows
+-- overlap, it is meanwhile a limit of its own, with one place. So a backfill and the schedule take
+-- turns, and neither has the other skipped.
+CREATE OR REPLACE VIEW scheduler.catching_up AS
+SELECT job_name FROM scheduler.request WHERE scheduled_for <> requested_at
+UNION ALL
+SELECT job_name FROM scheduler.running WHERE manual AND due_at IS NOT NULL;
+
+-- The views of 30_views.sql know this prefix too.
+CREATE OR REPLACE FUNCTION scheduler.job_line(job_name text) RETURNS text
+LANGUAGE sql IMMUTABLE RETURN E'\tjob ' || job_name;
+
+-- Null if the line is no limit's.
+CREATE OR REPLACE FUNCTION scheduler.free_places(of_line text) RETURNS integer
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    prefix CONSTANT text := scheduler.job_line('');
+BEGIN
+    IF starts_with(of_line, prefix) THEN
+        RETURN CASE WHEN EXISTS (SELECT FROM scheduler.running
+                                 WHERE job_name = substr(of_line, length(prefix) + 1)) THEN 0 ELSE 1 END;
+    END IF;
+    RETURN (SELECT greatest(0, c.max_running - (SELECT count(*) FROM scheduler.running r
+                                                WHERE r.places IS NOT NULL AND c.line = ANY (r.places)))
+            FROM scheduler.capacity c WHERE c.line = of_line);
+END $$;
 
 -- How many places this transaction may fill: none while another daemon is filling them. Null if
--- the line is no limit's.
+-- the line is no limit's. A job's own place is guarded by the job's lock.
 CREATE OR REPLACE FUNCTION scheduler.lock_places(wanted_line text) RETURNS integer
 LANGUAGE plpgsql AS $$
-DECLARE
-    locked boolean;
 BEGIN
     PERFORM FROM scheduler.capacity WHERE line = wanted_line FOR NO KEY UPDATE SKIP LOCKED;
-    locked := FOUND;
+    IF NOT FOUND AND EXISTS (SELECT FROM scheduler.capacity WHERE line = wanted_line) THEN
+        RETURN 0;
+    END IF;
     -- A statement of its own, so that it sees what the last holder of the lock has started.
-    RETURN (SELECT CASE WHEN locked THEN free ELSE 0 END FROM scheduler.free_places
-            WHERE line = wanted_line);
+    RETURN scheduler.free_places(wanted_line);
 END $$;
 
 -- Moves due jobs from one line to the full lines that they would end up in, far faster than claims
@@ -60,7 +80,9 @@ BEGIN
     FOR due IN
         SELECT j.ctid AS job, p.request, j.name, j.action, j.overlap, j.line, j.grace,
                scheduler.places_needed(j.name, j.tenant_id, j.concurrency_group,
-                                       j.action = ANY (blocking_actions)) AS places,
+                                       j.action = ANY (blocking_actions))
+               || (SELECT ARRAY[scheduler.job_line(j.name)] FROM scheduler.catching_up c
+                   WHERE c.job_name = j.name AND NOT j.overlap LIMIT 1) AS places,
                coalesce(r.requested_at,
                         to_timestamp(p.occurrence) + scheduler.start_offset(j.name, j.spread)) AS due_at
         FROM json_to_recordset(plans) AS p(jobs text, request tid, occurrence float8)
@@ -70,10 +92,14 @@ BEGIN
         ORDER BY coalesce(r.requested_at, j.next_at), r.id, j.name
     LOOP
         claiming := claiming || due.job;
+        CONTINUE WHEN due.places IS NULL;
         CONTINUE WHEN now() - due.due_at > due.grace;  -- the claim will skip it
-        -- Likewise; or else its last firing has just ended, and leaves it its places.
-        CONTINUE WHEN NOT due.overlap AND EXISTS (
-            SELECT FROM scheduler.running r WHERE r.job_name = due.name AND r.places @> due.places);
+        IF NOT due.overlap THEN
+            -- Likewise. Unlocked, that firing could end before the claim, and its places go to another.
+            PERFORM FROM scheduler.running r WHERE r.job_name = due.name AND r.places @> due.places
+            FOR KEY SHARE SKIP LOCKED;
+            CONTINUE WHEN FOUND;
+        END IF;
         full_line := NULL;
         FOREACH place IN ARRAY due.places LOOP
             IF NOT free ? place THEN

@@ -22,3 +22,7 @@ ALTER TABLE scheduler.request ADD COLUMN scheduled_for timestamptz;
 -- When it should have started, if not at scheduled_for.
 ALTER TABLE scheduler.running ADD COLUMN due_at timestamptz;
 ALTER TABLE scheduler.finished ADD COLUMN due_at timestamptz;
+
+-- For the view "catching_up".
+CREATE INDEX request_past ON scheduler.request (job_name) WHERE scheduled_for <> requested_at;
+CREATE INDEX running_past ON scheduler.running (job_name) WHERE manual AND due_at IS NOT NULL;

@@ -10,7 +10,11 @@ WITH locked AS (
                      ELSE NOT scheduler.known_quick(d.name, make_interval(secs => room.usual_timeout),
                                                     %(quick_within)s::interval) END AS slow,
            scheduler.places_needed(d.name, d.tenant_id, d.concurrency_group, room.action = ANY (ARRAY(
-               SELECT json_array_elements_text(%(blocking)s::json)))) IS NOT NULL AS limited
+               SELECT json_array_elements_text(%(blocking)s::json)))) IS NOT NULL
+           -- As a rule no job is catching up, and that is found out once.
+           OR (SELECT min(job_name) FROM scheduler.catching_up) IS NOT NULL
+              AND (SELECT true FROM scheduler.catching_up c WHERE c.job_name = d.name LIMIT 1) IS TRUE
+           AS limited
     FROM (SELECT action, line, usual_timeout, past_grace,
                  CASE WHEN line = '' OR past_grace THEN size
                       ELSE least(size, scheduler.lock_places(line)) END AS size
@@ -193,7 +197,7 @@ WITH RECURSIVE scheduled AS (
         ORDER BY action, line LIMIT 1) n
 ), due AS MATERIALIZED (
     SELECT to_json(d) AS line,
-           d.line <> '' AND (SELECT free = 0 FROM scheduler.free_places WHERE line = d.line) IS TRUE AS is_full
+           d.line <> '' AND (scheduler.free_places(d.line) = 0) IS TRUE AS is_full
     FROM (SELECT action, line FROM scheduled WHERE next_at <= to_timestamp(%(claimed_at)s::float8)
           UNION SELECT action, line FROM requested) AS d
 )

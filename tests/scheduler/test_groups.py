@@ -6,6 +6,7 @@ import pytest
 from psycopg import errors
 
 from tests.faults.watch import SHORT
+from tests.sql.test_trouble import claim, finish
 from tests.support.command import scheduler
 from tests.support.nats_client import NatsClient
 from tests.support.proxy import Proxy
@@ -17,6 +18,7 @@ from tests.support.staging import (
     gate,
     prompt,
     soon,
+    transaction,
     until_state,
 )
 from tests.support.tenants import log_in, new_role, put_tenant
@@ -147,6 +149,22 @@ def test_a_statement_that_lost_its_connection_is_ended_before_its_place_is_given
         proxy.cut()
         assert (db.outcome(holder).status, db.outcome(waiting).status) == ("unknown", "succeeded")
         wait_for(lambda: not blocked(db), 5)
+
+
+def test_a_job_does_not_inherit_a_place_that_another_daemon_is_giving_away(db):
+    db.put_sql("j", "SELECT 1", concurrency_group="g")
+    db.rows("UPDATE scheduler.job SET pending = false, next_at = now()")
+    claim(db, 1, "j")
+    db.rows("UPDATE scheduler.running SET places = ARRAY[scheduler.group_line('g')]")
+    with transaction(db) as other:
+        finish(other, 1, "succeeded")
+        other.execute("SELECT scheduler.lock_places(scheduler.group_line('g'))")
+        db.rows(
+            "SELECT scheduler.take_places(json_agg(json_build_object("
+            "'jobs', ARRAY[ctid]::text, 'occurrence', extract(epoch FROM next_at))), '{}')"
+            " FROM scheduler.job"
+        )
+    assert db.status("j").state == "waiting"
 
 
 def test_a_tenants_groups_are_its_own(db, start):

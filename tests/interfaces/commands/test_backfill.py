@@ -129,6 +129,45 @@ def test_it_leaves_out_a_running_occurrence_and_waits_for_it(db, start):
     assert loaded(db) == [DAYS[1], DAYS[0], *DAYS[2:]]
 
 
+@pytest.mark.parametrize("group", [None, "g"])
+def test_an_occurrence_that_comes_during_a_backfill_waits_and_goes_next(db, start, group):
+    start(db), start(db)
+    put_load(db, f"{AT_THE_GATE}; {LOAD}", concurrency_group=group)
+    with gate(db) as open_it, in_background(db, "backfill", *SPAN) as process:
+        wait_for(lambda: blocked(db))
+        tonight, at = soon(db)
+        db.put_sql("load", LOAD, at, concurrency_group=group)
+        assert until_state(db, "load", "waiting").waiting_from is None
+        open_it()
+        assert process.wait(60) == 0
+    assert loaded(db) == [DAYS[0], tonight, *DAYS[1:]]
+    assert all(a.ended_at <= b.started_at for a, b in pairwise(db.firings("load")))
+
+
+def test_past_occurrences_and_one_that_is_due_at_the_same_moment_take_turns(db, start):
+    put_load(db, grace=None)
+    db.rows("UPDATE scheduler.job SET pending = false, next_at = %s", LATEST)
+    for day in DAYS[:-1]:
+        db.rows("SELECT scheduler.fire('load', %s)", day)
+    start(db)
+    wait_for(lambda: len(db.firings("load", "succeeded")) == len(DAYS))
+    assert loaded(db) == [LATEST, *DAYS[:-1]]
+    records = sorted(db.firings("load"), key=lambda firing: firing.started_at)
+    assert all(a.ended_at <= b.started_at for a, b in pairwise(records))
+
+
+def test_a_past_occurrence_waits_for_a_running_firing_only_within_its_grace(db, start):
+    start(db)
+    put_load(db, AT_THE_GATE, grace=3)
+    with gate(db):
+        db.fire("load")
+        wait_for(lambda: blocked(db))
+        firing = db.value("SELECT scheduler.fire('load', %s)", LATEST)
+        wait_for(lambda: db.value("SELECT waiting FROM scheduler.fire_requests"))
+        assert db.outcome(firing).error.startswith("grace:")
+        assert db.outcome(db.fire("load")).error.startswith("overlap:")
+
+
 def test_ctrl_c_leaves_one_firing_and_says_where_it_stopped(db, start):
     start(db)
     put_load(db, f"{AT_THE_GATE}; {LOAD}")
