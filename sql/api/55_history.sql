@@ -35,19 +35,25 @@ BEGIN
         ORDER BY f.job_name, f.id LIMIT 1)));
 END $$;
 
--- The occurrences yet to come that the job has a record for. They are among its latest firings.
+-- The occurrences yet to come that the job has a record for, or that a backfill would leave out.
+-- They are among its latest firings.
 CREATE OR REPLACE FUNCTION scheduler.occurrences_fired_early(job_name text) RETURNS SETOF timestamptz
 LANGUAGE plpgsql STABLE AS $$
 #variable_conflict use_variable
 DECLARE
     occurrence timestamptz;
+    by_hand boolean;
 BEGIN
-    FOR occurrence IN
-        SELECT f.scheduled_for FROM scheduler.all_firings f
-        WHERE f.job_name BETWEEN job_name AND job_name AND NOT f.manual
+    FOR occurrence, by_hand IN
+        SELECT f.scheduled_for, f.manual FROM scheduler.all_firings f
+        WHERE f.job_name BETWEEN job_name AND job_name
+          AND (NOT f.manual OR f.due_at <> f.scheduled_for AND f.status IN ('succeeded', 'unknown', 'running'))
         ORDER BY f.job_name DESC, f.id DESC
     LOOP
-        EXIT WHEN occurrence <= now();
-        RETURN NEXT occurrence;
+        IF occurrence > now() THEN
+            RETURN NEXT occurrence;
+        ELSIF NOT by_hand THEN
+            EXIT;
+        END IF;
     END LOOP;
 END $$;

@@ -51,6 +51,22 @@ def test_a_month_of_a_one_second_job_is_one_firing(clocked_db, start, down):
         assert_one_firing_for_the_leap(db, name)
 
 
+def test_what_was_backfilled_by_a_clock_that_was_ahead_does_not_fire_again(clocked_db, start):
+    db = clocked_db
+    daemon = start(db)
+    counting(db, "load", "@every 1d")
+    occurrence = db.value("SELECT date_bin('1 day', now(), 'epoch')")
+    for instant in (occurrence, occurrence - timedelta(days=1)):
+        assert db.outcome(db.value("SELECT scheduler.fire('load', %s)", instant)).error is None
+    assert daemon.stop() == 0
+    db.postgres.step(-86400)
+    start(db)
+    wait_for(lambda: db.status("load").next_at == occurrence)
+    db.postgres.step(86400)
+    wait_for(lambda: db.status("load").next_at > occurrence)
+    assert effects(db, "load") == len(db.firings("load")) == 2
+
+
 def test_a_clock_stepped_back_repeats_no_occurrence(clocked_db, start):
     db = clocked_db
     start(db)
