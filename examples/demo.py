@@ -1,6 +1,5 @@
 """`make demo`: local servers in the folder named, a daemon, its jobs and three services."""
 
-import json
 import os
 import signal
 import subprocess
@@ -63,10 +62,8 @@ def demo(folder, stack):
         print(service.stdout.readline(), end="", flush=True)  # it listens
         start("cat", stdin=service.stdout)
     scheduler("queue", "create", "orders")
-    if REFUSED in json.loads(scheduler("export"))["jobs"]:
-        # An earlier demo left it troubled, and an alert tells only of a change: let it recover.
-        scheduler("edit", REFUSED, 'body:={"report_definition_id": "daily_risk"}', "--overlap")
-        scheduler("fire", REFUSED, "--wait")
+    # An earlier demo's alert has told of the trouble already, and would not repeat itself.
+    scheduler("remove", "ops.alert", "--if-exists")
     for name in ("jobs.toml", "demo.toml"):
         scheduler("apply", EXAMPLES / name)
     reports = folder / "reports"

@@ -161,7 +161,9 @@ BEGIN
     IF NOT scheduler.insert_job(wanted) THEN
         RETURN NULL;
     END IF;
-    IF wanted.version > 1 THEN
+    IF scheduler.is_alert(wanted.schedule) THEN
+        PERFORM scheduler.queue_standing_trouble(wanted, old_schedule => NULL);
+    ELSIF wanted.version > 1 THEN
         UPDATE scheduler.job j SET last_claimed = (
             SELECT max(scheduled_for) FROM (
                 SELECT f.scheduled_for FROM scheduler.all_firings f
@@ -187,6 +189,8 @@ BEGIN
     PERFORM scheduler.update_job(wanted, rescheduled => changes && '{schedule,timezone,active}');
     IF scheduler.is_alert(old.schedule) AND NOT scheduler.is_alert(wanted.schedule) THEN
         PERFORM scheduler.drop_changes(old.name);
+    ELSIF scheduler.is_alert(wanted.schedule) AND 'schedule' = ANY (changes) THEN
+        PERFORM scheduler.queue_standing_trouble(wanted, old.schedule);
     END IF;
     PERFORM scheduler.keep_version(wanted, false);
     RETURN wanted.version;

@@ -56,6 +56,10 @@ BEGIN
     IF scheduled_for NOT BETWEEN 'epoch' AND clock_timestamp() THEN
         RAISE invalid_parameter_value USING COLUMN = 'scheduled_for',
             MESSAGE = 'scheduled_for: must be an instant that has passed, from 1970 on';
+    ELSIF scheduled_for IS NOT NULL AND scheduler.is_alert(j.schedule) THEN
+        RAISE invalid_parameter_value USING COLUMN = 'scheduled_for',
+            MESSAGE = format('scheduled_for: job %L is an alert, which has no past occurrences', j.name),
+            HINT = 'fire it with no instant to send a test';
     END IF;
     -- Holds off remove_job(), which must see this request, and does not hold off a claim.
     PERFORM FROM scheduler.job

@@ -104,8 +104,13 @@ CREATE OR REPLACE TRIGGER note_new_status AFTER UPDATE OF status ON scheduler.fi
 -- The records that tell of a job's health. One is settled unless it waits to be judged.
 CREATE OR REPLACE VIEW scheduler.health_records AS
 SELECT f.job_name, f.id, f.tenant_id, f.status <> 'succeeded' AS troubled,
-       (SELECT true FROM scheduler.alert_outcome o WHERE o.firing_id = f.id LIMIT 1) IS NULL AS settled
+       (SELECT true FROM scheduler.alert_outcome o WHERE o.firing_id = f.id LIMIT 1) IS NULL AS settled,
+       f.status, f.error
 FROM scheduler.all_firings f WHERE f.status <> 'running' AND f.daemon IS NOT NULL;
+
+CREATE OR REPLACE FUNCTION scheduler.change_entry(job_name text, firing_id bigint, status text, error text)
+RETURNS jsonb LANGUAGE sql STABLE
+RETURN jsonb_build_object('job_name', job_name, 'firing_id', firing_id, 'status', status, 'error', error);
 
 -- Takes the first outcomes that were noted, and returns the changes among them, as a report lists
 -- them. The caller holds alert_turn. The statement still sees the rows that it takes, as not settled.
@@ -153,7 +158,5 @@ BEGIN
                       ORDER BY h.job_name, h.id LIMIT 1) AS recovery
         WHERE w.status <> 'succeeded' AND recovery.settled
     )
-    SELECT tenant_id, noted_at,
-           jsonb_build_object('job_name', job_name, 'firing_id', firing_id, 'status', status, 'error', error)
-    FROM told;
+    SELECT tenant_id, noted_at, scheduler.change_entry(job_name, firing_id, status, error) FROM told;
 END $$;

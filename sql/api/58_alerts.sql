@@ -131,6 +131,34 @@ BEGIN
     RETURN alerts;
 END $$;
 
+-- An alert that is new, or has a new pattern, hears of the trouble that is there already, in the jobs
+-- that it did not watch before. Outcomes that are yet to be judged reach it in the usual way.
+CREATE OR REPLACE FUNCTION scheduler.queue_standing_trouble(alert scheduler.job, old_schedule text)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    names CONSTANT text := scheduler.watched_names(alert.name, alert.tenant_id, alert.schedule);
+    old_names CONSTANT text := CASE WHEN scheduler.is_alert(old_schedule)
+                                    THEN scheduler.watched_names(alert.name, alert.tenant_id, old_schedule) END;
+BEGIN
+    WITH watched AS MATERIALIZED (
+        SELECT j.name, j.tenant_id
+        FROM (SELECT job_name FROM scheduler.trouble
+              UNION SELECT job_name FROM scheduler.running WHERE status = 'unknown') t,
+             LATERAL (SELECT name, tenant_id, schedule FROM scheduler.job WHERE name = t.job_name LIMIT 1) j
+        WHERE t.job_name ~ names AND (t.job_name ~ old_names) IS NOT TRUE
+          AND (alert.tenant_id IS NULL OR j.tenant_id = alert.tenant_id) AND NOT scheduler.is_alert(j.schedule)
+    )
+    INSERT INTO scheduler.alert_changes (alert, tenant_id, since, troubled, recovered, listed, queued_at)
+    SELECT alert.name, alert.tenant_id, now(), count(*), 0, scheduler.listed_changes(array_agg(
+               scheduler.change_entry(w.name, f.id, f.status, scheduler.reported_error(f.error)))), now()
+    FROM watched w,
+         LATERAL (SELECT * FROM scheduler.health_records h
+                  WHERE h.job_name BETWEEN w.name AND w.name AND h.settled
+                  ORDER BY h.job_name DESC, h.id DESC LIMIT 1) f
+    WHERE f.troubled AND f.tenant_id IS NOT DISTINCT FROM w.tenant_id
+    HAVING count(*) > 0;
+END $$;
+
 -- Makes an alert due for its queued changes. While another transaction holds it, they stay queued.
 -- One that is paused or pending keeps them, and take_changes() queues them again once it is planned.
 CREATE OR REPLACE FUNCTION scheduler.make_alert_due(alert text, delay interval, spacing interval)

@@ -79,6 +79,16 @@ def test_several_daemons_send_one_alert_and_the_next_a_minute_later(db, start):
     assert due - first.scheduled_for == timedelta(minutes=1)
 
 
+def test_an_alert_that_is_added_again_tells_of_standing_trouble_without_waiting(db, start):
+    start(db, alert_delay=0, between_alerts=3600)
+    fail(db)
+    reports(db, 1)
+    db.rows("SELECT scheduler.remove_job('alert')")
+    put_alert(db)
+    first, second = reports(db, 2)
+    assert first == second
+
+
 def test_a_restart_and_a_kill_lose_no_change(db, start):
     daemon = start(db, alert_delay=3)
     succeed(db), fail(db), succeed(db)
@@ -217,6 +227,7 @@ def test_the_commands(db, start):
     assert "'body' is required" in scheduler(db, "edit", "new", "--schedule", "1h", code=2).stderr
     lost = "add", "x", "@trouble", "nats_publish", "subject=a", "region=eu"
     assert "unknown key 'region'" in scheduler(db, *lost, code=2).stderr
+    assert "is an alert" in scheduler(db, "fire", "new", "--for", "2024-01-01", code=2).stderr
     assert scheduler_json(None, "next", "@trouble") == []
     assert "one pattern" in scheduler(None, "next", "@trouble a b", code=2).stderr
     exported = scheduler(db, "export").stdout

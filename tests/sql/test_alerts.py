@@ -110,7 +110,7 @@ def test_only_changes_are_told_and_each_once(db):
     for status in ("skipped", "succeeded", "succeeded", "failed", "unknown", "succeeded"):
         record(db, "job1", status)
     record(db, "other", "failed")
-    assert told(db) == told(db, "other") == ["job1 succeeded", "job1 failed", "job1 succeeded"]
+    assert told(db) == told(db, "other") == ["job1 failed", "job1 succeeded"] * 2
     assert told(db) == [] and stored(db) == 0
 
 
@@ -118,10 +118,35 @@ def test_a_change_is_judged_after_the_retention_took_the_record_before_it(db):
     put_many(db, "job", 2)
     record(db, "job%", "failed")
     put_alert(db)
+    assert told(db) == ["job1 failed", "job2 failed"]
     record(db, "job1", "succeeded")
     record(db, "job2", "skipped")
     db.rows("DELETE FROM scheduler.finished WHERE status = 'failed'")
     assert told(db) == ["job1 succeeded"]
+
+
+def test_a_new_alert_or_pattern_hears_once_of_the_trouble_that_is_there(db):
+    put_tenant(db, "team", {"any": {}})
+    put_many(db, "job", 5)
+    put_many(db, "team/job", 1)
+    put_alert(db, "older")
+    record(db, "%job1", "failed", "why")
+    record(db, "job2", "failed")
+    record(db, "job2", "succeeded")
+    record(db, "older", "failed")
+    claim(db, 1, "job3")
+    db.rows("UPDATE scheduler.running SET status = 'unknown'")
+    gather(db)
+    record(db, "job1", "skipped")  # neither is judged yet
+    record(db, "job4", "failed")
+    put_alert(db, pattern="job*")
+    put_alert(db, "team/alert")
+    assert told(db) == ["job3 unknown", "job1 failed", "job4 failed"]
+    assert [c["error"] for c in report(db, "team/alert")["troubled"]] == ["why"]
+    put_alert(db)
+    assert told(db) == ["team/job1 failed"]
+    db.rows("SELECT scheduler.pause('alert'), scheduler.resume('alert')")
+    assert told(db) == []
 
 
 def test_firings_that_end_out_of_order(db):
