@@ -122,15 +122,23 @@ BEGIN
     RETURN id;
 END $$;
 
+-- Gives the visible messages in order of id, without walking past those that are held: first the
+-- `lapsed` ones that lie before `walk_from`, and then all from there on.
 -- A queue's size swings between analyses, and a plan made for an empty one must not read it whole.
 CREATE OR REPLACE FUNCTION scheduler_mq.read(
     queue text, hide_for interval DEFAULT '30 seconds', max_messages integer DEFAULT 1,
     caller scheduler.caller DEFAULT current_user
 ) RETURNS TABLE (id bigint, message_type text, body text, deliveries integer)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     read_at CONSTANT timestamptz := clock_timestamp();
+    samples CONSTANT integer[] := '{32, 256, 2048}';
+    sample integer;
+    lapsed bigint[];
+    walk_from bigint := 0;  -- null if there is nothing to walk to
+    locked tid[];
 BEGIN
     IF (hide_for >= '0' AND max_messages >= 1) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING MESSAGE =
@@ -138,14 +146,41 @@ BEGIN
     ELSIF scheduler_mq.is_hidden(queue, caller) THEN
         PERFORM scheduler_mq.no_such_queue(queue);
     END IF;
+    -- No index has the lapsed ones in order of id. Few can be sorted; if there are many, a walk from
+    -- the start is likely to meet one soon. Growing samples tell which is the less work.
+    FOREACH sample IN ARRAY samples LOOP
+        lapsed := ARRAY(SELECT m.id FROM scheduler_mq.message m
+                        WHERE m.queue = read.queue AND isfinite(m.hidden_until) AND m.hidden_until <= read_at
+                        ORDER BY m.hidden_until DESC LIMIT sample);
+        IF cardinality(lapsed) < sample THEN
+            walk_from := (SELECT m.id FROM scheduler_mq.message m
+                          WHERE m.queue = read.queue AND NOT isfinite(m.hidden_until)
+                          ORDER BY m.hidden_until, m.id LIMIT 1);
+            EXIT;
+        END IF;
+        EXIT WHEN EXISTS (SELECT FROM (SELECT m.hidden_until FROM scheduler_mq.message m
+                                       WHERE m.queue = read.queue ORDER BY m.id LIMIT sample) AS oldest
+                          WHERE oldest.hidden_until <= read_at);
+    END LOOP;
+    -- Only the rows that the limit lets through are locked.
+    locked := ARRAY(
+        SELECT earlier.ctid
+        FROM (SELECT l.id FROM unnest(lapsed) AS l (id)
+              WHERE l.id < walk_from OR walk_from IS NULL ORDER BY l.id) AS wanted,
+             LATERAL (SELECT m.ctid FROM scheduler_mq.message m
+                      WHERE m.queue = read.queue AND m.id = wanted.id AND m.hidden_until <= read_at
+                      FOR UPDATE SKIP LOCKED) AS earlier
+        UNION ALL
+        SELECT later.ctid
+        FROM (SELECT m.ctid FROM scheduler_mq.message m
+              WHERE m.queue = read.queue AND m.id >= walk_from AND m.hidden_until <= read_at
+              ORDER BY m.id FOR UPDATE SKIP LOCKED) AS later
+        LIMIT max_messages);
     RETURN QUERY
     WITH taken AS (
         UPDATE scheduler_mq.message m
         SET hidden_until = read_at + hide_for, deliveries = m.deliveries + 1
-        WHERE m.queue = read.queue AND m.id = ANY (ARRAY(
-            SELECT w.id FROM scheduler_mq.message w
-            WHERE w.queue = read.queue AND w.hidden_until <= read_at
-            ORDER BY w.id LIMIT max_messages FOR UPDATE SKIP LOCKED))
+        WHERE m.ctid = ANY (locked)
         RETURNING m.id, m.message_type, m.body, m.deliveries
     )
     SELECT t.id, t.message_type, t.body, t.deliveries FROM taken t ORDER BY t.id;

@@ -1,4 +1,4 @@
--- Where a message comes from, and where its queue announces it. No row is rewritten.
+-- Where a message comes from, where its queue announces it, and whether it is held. No row is rewritten.
 
 -- Null unless a firing sent it. They are copies, since a message may outlive the firing's record.
 ALTER TABLE scheduler_mq.message
@@ -8,3 +8,9 @@ ALTER TABLE scheduler_mq.message
 
 -- Null until a consumer first calls listen().
 ALTER TABLE scheduler_mq.queue ADD COLUMN channel text;
+
+-- For read(): the first message that was never held, and those whose hold has lapsed. Each message is
+-- in one of the two. Being partial, neither can be planned in place of the primary key.
+CREATE INDEX message_never_held ON scheduler_mq.message (queue, hidden_until, id)
+    WHERE NOT isfinite(hidden_until);
+CREATE INDEX message_holds ON scheduler_mq.message (queue, hidden_until) WHERE isfinite(hidden_until);

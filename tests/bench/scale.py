@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from tests.bench.testbed import (
@@ -121,20 +122,49 @@ def _commands(testbed, db):
 
 
 def full_queue(testbed):
-    """One consumer, with a commit after each read and after each ack or batch of acks."""
-    waiting = testbed.jobs * 100
-    read = "SELECT array_agg(id) FROM scheduler_mq.read('bench', '1 minute', %s)"
-    ack = "SELECT bool_and(scheduler_mq.ack('bench', id)) FROM unnest(%s::bigint[]) id"
+    waiting, held = testbed.jobs * 100, testbed.jobs * 10
     with testbed.database() as db:
-        send = (
-            "SELECT count(scheduler_mq.send('bench', 't', n::text)) FROM generate_series(1, %s) n"
-        )
-        db.rows(send, waiting)
+        _send(db, "bench", waiting)
         for size, rounds in ((1, 2000), (100, waiting // 1000)):
-            began = time.time()
-            for _ in range(rounds):
-                assert db.value(ack, db.value(read, size))
-            rate = size * rounds / (time.time() - began)
+            rate = _consume(db, "bench", size, rounds)
             show(f"Queue of {waiting:,}: `read` and `ack`, {size} at a time", f"{rate:,.0f}/s")
         took = seconds(lambda: db.rows("SELECT scheduler_mq.scrape_metrics()"))
         show(f"Queue of {waiting:,}: `scrape_metrics`", f"{took:.2f} s")
+
+        db.rows("SELECT scheduler_mq.create_queue('held')")
+        _send(db, "held", held)
+        db.rows("SELECT count(*) FROM scheduler_mq.read('held', '1 day', %s)", held)
+        _behind_held(testbed, db, f"{held:,} unacknowledged messages, just read")
+        db.rows("VACUUM scheduler_mq.message")  # as autovacuum does within a minute
+        _behind_held(testbed, db, f"{held:,} unacknowledged messages, after a vacuum")
+
+
+def _behind_held(testbed, db, what):
+    for size, rounds in ((1, 500), (100, 50)):
+        for queue in ("bench", "held"):
+            _send(db, queue, size * rounds * testbed.repeats)
+        plain, behind = testbed.in_turn(
+            partial(_consume, db, "bench", size, rounds),
+            partial(_consume, db, "held", size, rounds),
+        )
+        show(
+            f"`read` and `ack`, {size} at a time, behind {what}",
+            f"{behind:,.0f}/s: {behind / plain:.0%}",
+            "80%",
+            behind >= 0.8 * plain,
+        )
+
+
+def _send(db, queue, messages):
+    send = "SELECT count(scheduler_mq.send(%s, 't', n::text)) FROM generate_series(1, %s) n"
+    db.rows(send, queue, messages)
+
+
+def _consume(db, queue, size, rounds):
+    """Messages per second of one consumer, which commits after each read and each batch of acks."""
+    read = "SELECT array_agg(id) FROM scheduler_mq.read(%s, '1 minute', %s)"
+    ack = "SELECT bool_and(scheduler_mq.ack(%s, id)) FROM unnest(%s::bigint[]) id"
+    began = time.time()
+    for _ in range(rounds):
+        assert db.value(ack, queue, db.value(read, queue, size))
+    return size * rounds / (time.time() - began)

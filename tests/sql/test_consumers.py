@@ -1,5 +1,6 @@
 """What a consumer of the built-in queue has beside `read`: holds, notifications and the view."""
 
+import random
 from contextlib import closing
 from datetime import timedelta
 
@@ -167,3 +168,64 @@ def test_a_members_own_view_lends_no_other_queue(db, view):
         assert conn.execute("TABLE theirs.lent").fetchall() == []
         db.rows(f"GRANT SELECT (queue) ON scheduler_mq.{view} TO {stranger}")
         assert len(conn.execute("TABLE theirs.lent").fetchall()) == 2
+
+
+def send_many(db, messages):
+    send = "SELECT array_agg(scheduler_mq.send('q', 't', 'b')) FROM generate_series(1, %s)"
+    return db.value(send, messages)
+
+
+def hide_all(db, messages, hide_for):
+    hide_each = "SELECT scheduler_mq.hide('q', id, %s) FROM unnest(%s::bigint[]) id"
+    db.rows(hide_each, hide_for, messages)
+
+
+@pytest.mark.parametrize("held_ahead", [0, 2500])
+@pytest.mark.parametrize("lapsed", [0, 5, 32, 300, 2100])
+def test_the_oldest_comes_first_wherever_held_and_lapsed_ones_lie(db, held_ahead, lapsed):
+    hide_all(db, send_many(db, held_ahead) or [], "1 hour")
+    mixed = send_many(db, lapsed + 100)
+    random.Random(lapsed).shuffle(mixed)
+    held, visible = mixed[:50], mixed[50:]
+    hide_all(db, held, "1 hour")
+    hide_all(db, visible[:lapsed], "0")
+    given = []
+    while batch := read(db, "q", most=len(given) % 40 + 1):
+        given += [message.id for message in batch]
+    assert given == sorted(visible)
+
+
+def test_a_message_that_commits_late_is_read_in_its_place(db):
+    with transaction(db) as sender:
+        [late] = sender.execute("SELECT scheduler_mq.send('q', 't', 'late')").fetchone()
+        lapsed, new = send_many(db, 2)
+        assert read(db, "q", "0", 1)[0].id == lapsed
+    assert [read(db, "q", most=1)[0].id for _ in range(3)] == [late, lapsed, new]
+
+
+def test_a_reader_locks_only_the_lapsed_messages_that_it_takes(db):
+    messages = send_many(db, 5)
+    read(db, "q", "0", 3)
+    with transaction(db) as conn:
+        conn.execute("SELECT scheduler_mq.read('q', '1 hour', 2)")
+        assert [message.id for message in read(db, "q")] == messages[2:]
+
+
+@pytest.mark.parametrize("analyzed", [False, True], ids=["no statistics", "analyzed when empty"])
+@pytest.mark.parametrize(("held", "lapsed"), [(5000, 0), (5000, 3), (0, 5000)])
+def test_read_and_ack_look_at_few_of_many_messages(db, held, lapsed, analyzed):
+    if analyzed:
+        db.rows("VACUUM ANALYZE scheduler_mq.message")
+    consume = "SELECT scheduler_mq.ack('q', id) FROM scheduler_mq.read('q', '1 hour', 5)"
+    for _ in range(10):  # so that the plans are those of a queue that is nearly empty
+        send_many(db, 1)
+        db.rows(consume)
+    messages = send_many(db, lapsed + held + 10)
+    hide_all(db, messages[:lapsed], "0")
+    hide_all(db, messages[lapsed : lapsed + held], "1 hour")
+    looked_at = """SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables
+                   WHERE relid = 'scheduler_mq.message'::regclass"""
+    with db.conn.transaction():
+        before = db.value(looked_at)
+        assert db.rows(consume) == [(True,)] * 5
+        assert 0 < db.value(looked_at) - before < 100
