@@ -48,8 +48,20 @@ from handlers.framework.settings import Settings, read_switch
 from handlers.framework.status import LoopStatus, Observer, Phase
 from handlers.framework.threads import THREAD_PREFIX, Inbox, spawn
 from handlers.framework.watch import QUEUE_LIMIT, Watch
+from handlers.framework.worker_queue import WorkerQueue
 from jobs.errors import BadInput
-from jobs.schedule import Cron, Every, Once, Pattern, Trouble, read_schedule, refuse
+from jobs.schedule import (
+    PACES,
+    Cron,
+    Every,
+    Once,
+    Pace,
+    Pattern,
+    Trouble,
+    pace_of,
+    read_schedule,
+    refuse,
+)
 from jobs.text import detail_text, storable
 from jobs.zones import clock_change, forget_zones, parse_zone, passes, wall_time
 from sql import Unusable
@@ -65,6 +77,7 @@ from sql.store.cycle import (
     Plan,
     StartedGroup,
     Upcoming,
+    pace_of_line,
 )
 from sql.store.daemon import BATCH, Store
 
@@ -199,17 +212,24 @@ def _plan(group: DueGroup, now: float) -> Plan:
         return Plan(jobs=group.jobs, request=group.request)
     try:
         schedule = parse_schedule(group.schedule, group.timezone)
-        if isinstance(schedule.form, Trouble):
-            # The database makes it due. It reports all up to now, however long it has waited.
-            return Plan(jobs=group.jobs, occurrence=None if group.pending else floor(now))
-        if group.pending:
-            return _first_plan(group, schedule)
-        occurrence, following = schedule.latest(group.at, now - group.delay)
+        planned = _plan_by(schedule, group, now)
     except OSError:
         raise
     except Exception as error:  # whatever a row holds, the other jobs go on
         reason = str(error) if isinstance(error, BadInput) else f"schedule: {error!r}"
         return Plan(jobs=group.jobs, occurrence=now, invalid=storable(reason))
+    if pace := pace_of(schedule.form):
+        planned["pace"] = pace
+    return planned
+
+
+def _plan_by(schedule: Schedule, group: DueGroup, now: float) -> Plan:
+    if isinstance(schedule.form, Trouble):
+        # The database makes it due. It reports all up to now, however long it has waited.
+        return Plan(jobs=group.jobs, occurrence=None if group.pending else floor(now))
+    if group.pending:
+        return _first_plan(group, schedule)
+    occurrence, following = schedule.latest(group.at, now - group.delay)
     due_since = group.at if occurrence != group.at else None
     return Plan(jobs=group.jobs, occurrence=occurrence, due_since=due_since, next_at=following)
 
@@ -241,40 +261,54 @@ class WorkerPool(Runner):
     def __init__(self, handler: Handler, size: int, tell_loop: Callable[[MustWait], None]) -> None:
         super().__init__(handler)
         self._size, self._tell_loop = size, tell_loop
-        self._queue: SimpleQueue[ClaimedFiring] = SimpleQueue()
+        self._queue = WorkerQueue(size)
+        self._held_at = dict.fromkeys(PACES, 0)
         self._workers = 0
         self._withdrawn = 0  # each may have left a worker in its handler's `prepare` for a while
-        self._finish_times: deque[float] = deque(maxlen=BATCH)
+        self._finish_times: dict[Pace, deque[float]] = {pace: deque(maxlen=BATCH) for pace in PACES}
         self._warmed_up_at = -inf
         self._lines = WaitingLines(longest=size, retry=self._queue.put)
+
+    def admit(
+        self, group: StartedGroup, clock: Clock, tell_loop: Callable[[ClaimedFiring], None]
+    ) -> list[ClaimedFiring]:
+        self._held_at[Pace(group.pace)] += len(group.ids)
+        return super().admit(group, clock, tell_loop)
+
+    def expect(self, paces: Collection[Pace]) -> None:
+        self._queue.keep_workers_for(paces)
 
     def rooms(self, lines: Collection[str]) -> dict[str, int]:
         """The lines that are moving share the room."""
         moving = [line for line in lines if not self._lines.has(line)]
-        return {line: ceil(self._room() / len(moving)) for line in moving}
+        return {line: ceil(self._room(line) / len(moving)) for line in moving}
 
     def worth_claiming(self, line: str) -> bool:
-        return not self._lines.has(line) and self._room() > _ROOM_PER_QUEUED * self._queue.qsize()
+        queued = self._queue.length_for(pace_of_line(line))
+        return not self._lines.has(line) and self._room(line) > _ROOM_PER_QUEUED * queued
 
-    def _room(self) -> int:
+    def _room(self, line: str) -> int:
         """One per free worker, and as many as have just finished in half the queue limit."""
         horizon = monotonic() - QUEUE_LIMIT / 2
-        while self._finish_times and self._finish_times[0] < horizon:
-            self._finish_times.popleft()
-        at_work = len(self.held) - len(self._lines)
-        return max(0, min(BATCH, self._size + len(self._finish_times) - at_work))
+        rooms, taken = {}, -len(self._lines)
+        for pace, finish_times in self._finish_times.items():
+            while finish_times and finish_times[0] < horizon:
+                finish_times.popleft()
+            taken += self._held_at[pace] - len(finish_times)
+            rooms[pace] = self._queue.limits[pace] - taken
+        return max(0, min(BATCH, *(rooms[pace] for pace in pace_of_line(line).and_faster())))
 
     def start(self, firings: list[ClaimedFiring]) -> None:
-        for firing in firings:
-            self._queue.put(firing)
+        self._queue.put(firings)
         while self._workers < min(self._size, len(self.held) + self._withdrawn):
             self._workers += 1
             spawn("worker", self._work)
 
     def release(self, firing: ClaimedFiring) -> None:
         self.held.discard(firing)
+        self._held_at[firing.claim.pace] -= 1
         if firing.began_at:
-            self._finish_times.append(firing.ended_at)
+            self._finish_times[firing.claim.pace].append(firing.ended_at)
         else:
             self._withdrawn += 1
         if self._lines.retry_at < inf:  # what it has let go of may be what some wait for
@@ -300,9 +334,9 @@ class WorkerPool(Runner):
         return next_occurrence - _WARM_UP_AHEAD
 
     def _work(self) -> None:
-        following = None
-        while True:
-            following = self._perform(following or self._queue.get())
+        firing = self._queue.take(instead_of=None, wait=True)
+        while firing:
+            firing = self._perform(firing) or self._queue.take(instead_of=firing, wait=True)
 
     def _perform(self, firing: ClaimedFiring) -> ClaimedFiring | None:
         """Returns this worker's next firing, if it has taken one."""
@@ -316,9 +350,8 @@ class WorkerPool(Runner):
                 if not firing.begin():
                     return None
                 result = action.perform()
-                if action.look_ahead:
-                    with suppress(Empty):
-                        action.look_ahead(following := self._queue.get_nowait())
+                if action.look_ahead and (following := self._queue.take(firing, wait=False)):
+                    action.look_ahead(following)
             finally:
                 _release(action)  # before it ends, so that its job's next meets none of its locks
             firing.end("succeeded", None, detail_text(result))

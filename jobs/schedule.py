@@ -6,10 +6,12 @@ sql/api/10_schedules.sql refuses the same schedules, in the same words.
 import re
 from collections.abc import Callable
 from datetime import date, tzinfo
+from enum import StrEnum
 from functools import lru_cache
 from math import ceil
 from typing import NamedTuple, NoReturn
 
+from jobs import durations
 from jobs.cron_fields import (
     DAY,
     MONTH,
@@ -87,6 +89,33 @@ class Trouble(NamedTuple):
 
 
 Form = Every | Once | Cron | Trouble
+
+
+class Pace(StrEnum):
+    """How close together a schedule's occurrences can be. A value ends the name of a line."""
+
+    RARE = ""
+    MINUTES = "\tpace minutes"
+    SECONDS = "\tpace seconds"
+
+    def and_faster(self) -> tuple["Pace", ...]:
+        return PACES[PACES.index(self) :]
+
+
+PACES = tuple(Pace)  # the slowest first
+
+
+def pace_of(form: Form) -> Pace:
+    match form:
+        case Every(seconds) if seconds < durations.HOUR:
+            return Pace.SECONDS if seconds < durations.MINUTE else Pace.MINUTES
+        case Cron(times) if len(times.seconds) > 1:
+            return Pace.SECONDS
+        case Cron(times) if len(times.minutes) > 1:
+            return Pace.MINUTES
+        case Trouble():
+            return Pace.MINUTES
+    return Pace.RARE
 
 
 def is_alert(text: str) -> bool:

@@ -11,7 +11,7 @@ from handlers.framework.outbox import RETRY_LOCKED
 from handlers.framework.runner import Runner, Unhandled
 from handlers.framework.status import Phase
 from sql.clock import Clock
-from sql.store.cycle import USUAL_LINE, Line, Room, Wakeups
+from sql.store.cycle import USUAL_LINE, Line, Room, Wakeups, pace_of_line
 from sql.store.daemon import BATCH, SLOW_LINE, Store
 
 # Full lines are searched for firings past their grace each second, or less often if that is slow.
@@ -84,6 +84,9 @@ class Agenda:
     def update(self, wakeups: Wakeups, asked: list[Room], asked_at: float, got_any: bool) -> None:
         """What was asked for and not got is locked by someone else: do not spin on it."""
         self._wakeups = wakeups
+        lines = [*wakeups.coming, *wakeups.due]
+        for action, runner in self._runners.items():
+            runner.expect({pace_of_line(each.line) for each in lines if each.action == action})
         if any(room.past_grace for room in asked):
             took = monotonic() - asked_at
             self._search_at = asked_at + max(_BETWEEN_SEARCHES, took * _REST_PER_SEARCH)

@@ -17,6 +17,7 @@ from time import monotonic
 
 from jobs.errors import BadInput
 from jobs.reports import News
+from jobs.schedule import Pace
 from jobs.text import exception_text, storable, text_of
 from sql.clock import Lease
 from sql.store.cycle import USUAL_LINE
@@ -62,6 +63,7 @@ class Claim:
     occurrence: float  # the same, in seconds
     due_at: float  # when it should have started, by the database's clock
     manual: bool
+    pace: Pace
     allowed: Mapping[str, str | None] | None  # as in StartedGroup
     news: Mapping[int, News]  # likewise
     timeout: float

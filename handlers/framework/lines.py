@@ -18,7 +18,7 @@ class WaitingLines:
     The first of each line tries again now and then, and whenever a firing has ended.
     """
 
-    def __init__(self, longest: int, retry: Callable[[ClaimedFiring], None]) -> None:
+    def __init__(self, longest: int, retry: Callable[[list[ClaimedFiring]], None]) -> None:
         self._longest, self._retry = longest, retry
         self._lines: dict[str, list[ClaimedFiring]] = {}
         self.retry_at = inf
@@ -43,7 +43,7 @@ class WaitingLines:
         for line, firings in list(self._lines.items()):
             firings[:] = [firing for firing in firings if firing.state is PREPARING]
             if firings:
-                self._retry(firings.pop(0))
+                self._retry([firings.pop(0)])
             else:
                 del self._lines[line]
         self.retry_at = monotonic() + _RETRY_EVERY if self._lines else inf

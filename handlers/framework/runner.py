@@ -7,6 +7,7 @@ from time import monotonic
 
 from handlers import BaseHandler, registry
 from handlers.framework.firing import PREPARING, Claim, ClaimedFiring
+from jobs.schedule import Pace
 from sql.clock import Clock
 from sql.store.cycle import StartedGroup, Upcoming
 from sql.store.daemon import BATCH
@@ -30,6 +31,7 @@ class Runner:
             occurrence=group.occurrence,
             due_at=group.due_at,
             manual=group.manual,
+            pace=Pace(group.pace),
             allowed=group.allowed,
             news=group.news,
             timeout=group.timeout or self.handler.timeout,
@@ -51,6 +53,9 @@ class Runner:
     def rooms(self, lines: Collection[str]) -> dict[str, int]:
         """How many more firings of each line could start promptly."""
         raise NotImplementedError
+
+    def expect(self, paces: Collection[Pace]) -> None:
+        """There are jobs of these."""
 
     def worth_claiming(self, line: str) -> bool:
         """Whether a claim is worth its round trips now, rather than a larger one in a moment."""

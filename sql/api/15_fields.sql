@@ -50,7 +50,7 @@ BEGIN
         RETURNS void LANGUAGE plpgsql AS $$
         DECLARE
             -- It may no longer need what it was waiting for.
-            home CONSTANT text := scheduler.home_line(j.concurrency_group IS NOT NULL);
+            home CONSTANT text := scheduler.home_line(j.concurrency_group IS NOT NULL, pace => '');
         BEGIN
             UPDATE scheduler.job
             SET (version, %s) = (j.version, %s),
@@ -59,7 +59,7 @@ BEGIN
                 next_at = CASE WHEN NOT rescheduled THEN next_at - scheduler.start_offset(name, spread)
                                                          + scheduler.start_offset(name, j.spread) END,
                 invalid = CASE WHEN NOT rescheduled THEN invalid END,
-                line = home
+                line = home || pace
             WHERE name = j.name;
             UPDATE scheduler.request SET line = home WHERE id = ANY (ARRAY(
                 SELECT id FROM scheduler.request WHERE job_name = j.name AND line <> home

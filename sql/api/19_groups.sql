@@ -20,8 +20,8 @@ RETURN CASE WHEN tenant_id IS NOT NULL AND blocking
 
 -- Where a job waits for its time. Those that need places are kept apart, so that no others are held
 -- up while a crowd of them is sorted.
-CREATE OR REPLACE FUNCTION scheduler.home_line(needs_places boolean) RETURNS text
-LANGUAGE sql IMMUTABLE RETURN CASE WHEN needs_places THEN E'\tlimited' ELSE '' END;
+CREATE OR REPLACE FUNCTION scheduler.home_line(needs_places boolean, pace text) RETURNS text
+LANGUAGE sql IMMUTABLE RETURN CASE WHEN needs_places THEN E'\tlimited' ELSE '' END || pace;
 
 -- A group exists once a job names it.
 CREATE OR REPLACE FUNCTION scheduler.ensure_group(full_group text, of_tenant uuid) RETURNS void

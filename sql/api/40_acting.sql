@@ -74,7 +74,8 @@ BEGIN
         PERFORM scheduler.skip_copied_ids();
     END IF;
     INSERT INTO scheduler.request (job_name, action, scheduled_for, line)
-    VALUES (j.name, j.action, fire.scheduled_for, scheduler.home_line(j.concurrency_group IS NOT NULL))
+    VALUES (j.name, j.action, fire.scheduled_for,
+            scheduler.home_line(j.concurrency_group IS NOT NULL, pace => ''))
     RETURNING id INTO firing;
     NOTIFY scheduler;
     RETURN firing;

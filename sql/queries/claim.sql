@@ -76,16 +76,17 @@ WITH blocking AS NOT MATERIALIZED (
     SELECT json_array_elements_text(%(blocking)s::json)
 ), plan AS MATERIALIZED (
     SELECT jobs::tid[], to_timestamp(next_at) AS next_at, to_timestamp(occurrence) AS occurrence,
-           to_timestamp(due_since) AS due_since, request, invalid, lapsed
+           to_timestamp(due_since) AS due_since, request, invalid, lapsed, coalesce(pace, '') AS pace
     FROM json_to_recordset(%(plans)s::json) AS p(
         jobs text, next_at float8, occurrence float8, due_since float8, request tid,
-        invalid text, lapsed boolean)
+        invalid text, lapsed boolean, pace text)
 ), moved AS (
     UPDATE scheduler.job j
     SET next_at = p.next_at + scheduler.start_offset(j.name, j.spread), pending = false,
-        invalid = p.invalid,
+        invalid = p.invalid, pace = p.pace,
         line = scheduler.home_line(scheduler.places_needed(
-            j.name, j.tenant_id, j.concurrency_group, j.action = ANY (ARRAY(TABLE blocking))) IS NOT NULL),
+            j.name, j.tenant_id, j.concurrency_group, j.action = ANY (ARRAY(TABLE blocking))) IS NOT NULL,
+            p.pace),
         last_claimed = CASE WHEN p.invalid IS NULL AND p.occurrence IS NOT NULL
                             THEN p.occurrence ELSE j.last_claimed END
     FROM plan p, unnest(p.jobs) AS job
@@ -93,7 +94,7 @@ WITH blocking AS NOT MATERIALIZED (
     RETURNING NULL::bigint AS request, p.occurrence, p.due_since, p.invalid, p.lapsed,
               least(p.occurrence + scheduler.start_offset(j.name, j.spread), now()) AS due_at,
               j.name, j.tenant_id, j.concurrency_group, j.version, j.action, j.payload, j.timeout,
-              j.overlap, j.grace
+              j.overlap, j.grace, j.pace
 ), asked AS (
     DELETE FROM scheduler.request
     WHERE ctid = ANY (ARRAY(SELECT request FROM plan WHERE request IS NOT NULL))
@@ -102,7 +103,7 @@ WITH blocking AS NOT MATERIALIZED (
     SELECT r.id AS request, coalesce(r.scheduled_for, r.due_at) AS occurrence,
            NULL::timestamptz AS due_since, NULL AS invalid, false AS lapsed, r.due_at,
            j.name, j.tenant_id, j.concurrency_group, j.version, j.action, j.payload, j.timeout,
-           j.overlap, j.grace
+           j.overlap, j.grace, '' AS pace
     FROM asked r, LATERAL (SELECT * FROM scheduler.job WHERE name = r.job_name LIMIT 1) j
 ), judged AS MATERIALIZED (
     SELECT coalesce(request, nextval('scheduler.firing_id')) AS id, c.*,
@@ -154,7 +155,7 @@ SELECT json_build_object(
     'started', (
         SELECT coalesce(json_agg(alike ORDER BY alike.due_at), '[]')
         FROM (SELECT action, date_part('epoch', occurrence) AS occurrence,
-                     date_part('epoch', due_at) AS due_at, request IS NOT NULL AS manual,
+                     date_part('epoch', due_at) AS due_at, request IS NOT NULL AS manual, pace,
                      date_part('epoch', timeout) AS timeout, date_part('epoch', grace) AS grace,
                      json_agg(id) AS ids, json_agg(name) AS job_names, json_agg(payload::text) AS payloads,
                      CASE WHEN s.tenant_id IS NOT NULL THEN (
@@ -163,7 +164,7 @@ SELECT json_build_object(
                          WHERE t.id = ANY (array_agg(s.tenant_id) FILTER (WHERE s.tenant_id IS NOT NULL))
                      ) END AS allowed
               FROM starting s
-              GROUP BY s.action, s.occurrence, s.due_at, s.request IS NOT NULL, s.timeout, s.grace,
+              GROUP BY s.action, s.occurrence, s.due_at, s.request IS NOT NULL, s.timeout, s.grace, s.pace,
                        s.tenant_id IS NOT NULL) AS alike));
 
 -- name: set_aside
@@ -223,9 +224,10 @@ SELECT coalesce(json_agg(json_build_object(
            'tenant', CASE WHEN tenant_id IS NOT NULL THEN split_part(name, '/', 1) END,
            'allowed', (SELECT allow -> %(action)s::text FROM scheduler.tenant WHERE id = soon.tenant_id)))
        FILTER (WHERE payload_size < %(largest)s::integer), '[]')
-FROM (SELECT j.* FROM (VALUES (false), (true)) AS kind (needs_places), LATERAL (
+FROM (SELECT j.* FROM (VALUES (false), (true)) AS kind (needs_places),
+                      json_array_elements_text(%(paces)s::json) AS each (pace), LATERAL (
           SELECT name, tenant_id, payload, payload_size, next_at FROM scheduler.job
-          WHERE action = %(action)s::text AND line = scheduler.home_line(needs_places)
+          WHERE action = %(action)s::text AND line = scheduler.home_line(needs_places, each.pace)
             AND next_at <= now() + interval '1 second'
           ORDER BY next_at LIMIT %(most)s::integer) j
       ORDER BY j.next_at LIMIT %(most)s::integer) AS soon;

@@ -69,7 +69,7 @@ WITH handed AS MATERIALIZED (
     SET next_at = coalesce(c.due_since, c.scheduled_for) + scheduler.start_offset(j.name, j.spread),
         last_claimed = coalesce(c.due_since, c.scheduled_for) - interval '1 second',
         -- A job that was edited meanwhile may need something else now.
-        line = CASE WHEN j.version = c.job_version THEN c.line ELSE '' END
+        line = CASE WHEN j.version = c.job_version AND c.line <> '' THEN c.line ELSE j.pace END
     FROM claim c WHERE j.ctid = c.job AND NOT c.manual
     RETURNING c.id, c.record
 ), requested AS (

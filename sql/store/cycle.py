@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, NotRequired, TypedDict
 
 from jobs.durations import MICROSECONDS
 from jobs.reports import News
+from jobs.schedule import PACES, Pace
 
 USUAL_LINE = ""
+
+
+@lru_cache
+def pace_of_line(line: str) -> Pace:
+    return next(pace for pace in reversed(PACES) if line.endswith(pace))
 
 
 class Heartbeat(NamedTuple):
@@ -113,6 +120,7 @@ class Plan(TypedDict):
     occurrence: NotRequired[float | None]
     due_since: NotRequired[int | None]  # the first of several occurrences that became one
     next_at: NotRequired[int | None]
+    pace: NotRequired[Pace]
     invalid: NotRequired[str]  # why the schedule cannot be read
     limited: NotRequired[bool]  # as in DueGroup
     lapsed: NotRequired[bool]  # a one-time job's instant passed in a pause or a freeze
@@ -137,6 +145,7 @@ class StartedGroup(NamedTuple):
     occurrence: float
     due_at: float  # what grace and lateness count from
     manual: bool
+    pace: str
     timeout: float | None
     grace: float | None
     ids: list[int]

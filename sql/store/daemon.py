@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import psycopg
 
 from jobs.reports import News
-from jobs.schedule import is_alert
+from jobs.schedule import PACES, is_alert
 from sql import QUERY_FILES, Unusable, schema
 from sql.client import interval_text
 from sql.clock import WORTH_WAITING, Intervals
@@ -202,7 +202,9 @@ class Store:
         )
 
     def upcoming_payloads(self, action: str, most: int) -> list[Upcoming]:
-        rows = self._ask("upcoming_payloads", action=action, most=most, largest=_WORTH_FETCHING)
+        rows = self._ask(
+            "upcoming_payloads", action=action, most=most, largest=_WORTH_FETCHING, paces=PACES
+        )
         return [Upcoming(**row) for row in rows]
 
     def gather_changes(self, delay: float, spacing: float) -> AlertWork:

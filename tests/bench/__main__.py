@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.bench import bursts, night, punctuality, scale, service, tenants
+from tests.bench import bursts, neighbours, night, punctuality, scale, service, tenants
 from tests.bench.testbed import Testbed, hardware
 
 PARTS = {
@@ -12,6 +12,7 @@ PARTS = {
     "single": bursts.single_file,
     "lateness": punctuality.lateness,
     "notice": punctuality.notice,
+    "neighbours": neighbours.frequent_job,
     "scale": scale.large_tables,
     "tenants": tenants.bursts,
     "members": tenants.commands,
