@@ -9,7 +9,8 @@ TENANT.toml, where its users save their reports:
     daily_sales = { schedule = "0 6 * * *", timezone = "Europe/Berlin" }
 
 FOLDER/receiver.key is from `scheduler receiver-key reports`. Each tenant must be allowed the
-subject reports.TENANT.run. It needs only nats-py, and receiver.py beside it.
+subject reports.TENANT.run. Set NATS_INBOX_PREFIX if its NATS user has inboxes of its own.
+It needs only nats-py, and receiver.py beside it.
 """
 
 import asyncio
@@ -142,7 +143,8 @@ class Tenant:
         try:
             # With if_version, a request that was held up cannot undo a later one.
             version = job["version"] if job else 0
-            reply = await self.ask("jobs.put", name=TRIGGER + report, if_version=version, **wanted)
+            name = f"{self.name}/{TRIGGER}{report}"  # in full, since it may have a slash
+            reply = await self.ask("jobs.put", name=name, if_version=version, **wanted)
         except Rejected as error:
             return say(f"{self.name}: {report!r} is not saved: {error}")
         coming = next(iter(reply["next"]), "none")
@@ -186,7 +188,10 @@ async def serve(folder):
         print(f"reporting: {error!r}", file=sys.stderr)
 
     servers = os.environ["NATS_URL"].split(",")
-    client = await nats.connect(servers, max_reconnect_attempts=-1, error_cb=on_error)
+    inbox = os.environ.get("NATS_INBOX_PREFIX") or "_INBOX"
+    client = await nats.connect(
+        servers, inbox_prefix=inbox, max_reconnect_attempts=-1, error_cb=on_error
+    )
     try:
         tenants = [Tenant(client, file) for file in sorted(folder.glob("*.toml"))]
         for tenant in tenants:

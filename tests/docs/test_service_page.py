@@ -63,13 +63,13 @@ def save(folder, tenant, reports):
 
 
 @contextmanager
-def reporting(db, nats, folder):
+def reporting(db, nats, folder, **env):
     for tenant in TENANTS:
         allow = {"nats_publish": {"subjects": ["reports.>"]}}
         (folder / f"{tenant}.key").write_text(Service(db, None, tenant, allow).key + "\n")
     (folder / "receiver.key").write_text(db.value("SELECT scheduler.key_for('reports')"))
     command = [sys.executable, ROOT / "examples" / "reporting.py", folder]
-    with Daemon("", command=command, NATS_URL=nats.url) as process:
+    with Daemon("", command=command, **{"NATS_URL": nats.url} | env) as process:
         yield process
         assert "Traceback" not in process.log
 
@@ -85,6 +85,17 @@ def test_it_shows_the_next_run_or_the_error_and_trusts_only_its_tenant(db, nats,
         payload = {"subject": "reports.sales.run", "receiver": "reports"}
         for name in ("billing/report.good", "report.good"):
             assert db.once("nats_publish", payload, name).error == "it is not this tenant's"
+
+
+def test_it_works_with_the_pages_permissions(db, start, tmp_path):
+    passwords = "SCHEDULER_PASSWORD: first\nSALES_PASSWORD: second\n"
+    save(tmp_path, "sales", {'"eu/daily"': "@yearly"})
+    with Nats(passwords + example("nats-service", "authorization {")) as server:
+        start(db, command=SERVING, NATS_URL=server.url.replace("//", "//scheduler:first@"))
+        url = server.url.replace("//", "//sales:second@")
+        with reporting(db, server, tmp_path, NATS_URL=url, NATS_INBOX_PREFIX="_INBOX_sales") as it:
+            wait_for(lambda: "'eu/daily' is saved" in it.log)
+            assert db.outcome(db.fire("sales/report.eu/daily")).status == "succeeded"
 
 
 def test_it_keeps_1000_triggers_right_through_a_kill_and_a_restart(db, nats, start, tmp_path):
