@@ -14,6 +14,7 @@ DEEPEST = 50  # levels of nesting
 # What jsonb can hold, before and after the decimal point.
 _MOST_WHOLE_DIGITS = 131_072
 _MOST_DECIMALS = 16_383
+_MOST_DIGITS = 1 << 20  # of all numbers together
 # Converting a longer integer, and back, takes quadratic time.
 _LONGEST_INT_TEXT = 4000
 _CONSTANTS = {None: "null", True: "true", False: "false"}
@@ -33,11 +34,11 @@ class Number(float):
         return number
 
 
-def _integer(text: str) -> int | Number:
+def read_integer(text: str) -> int | Number:
     return int(text) if len(text) < _LONGEST_INT_TEXT else Number(text)
 
 
-_decoder = json.JSONDecoder(parse_float=Number, parse_int=_integer)
+_decoder = json.JSONDecoder(parse_float=Number, parse_int=read_integer)
 loads = _decoder.decode
 
 
@@ -101,8 +102,12 @@ def text_at(payload: Payload, key: str) -> str:
     return value
 
 
-def check_storable(field: str, value: Any, depth: int = 1) -> None:
-    """What PostgreSQL cannot even read would fail a whole batch, and name no job."""
+def check_storable(field: str, value: Any, depth: int = 1) -> int:
+    """What PostgreSQL cannot even read would fail a whole batch, and name no job.
+
+    Returns how many digits its exponents stand for. PostgreSQL writes each of them out.
+    """
+    digits = 0
     if isinstance(value, str):
         if not _is_storable_text(value):
             raise BadInput("holds NUL or text that is not valid UTF-8", field=field)
@@ -111,13 +116,17 @@ def check_storable(field: str, value: Any, depth: int = 1) -> None:
             raise BadInput(f"nested deeper than {DEEPEST} levels", field=field)
         members = [*value.keys(), *value.values()] if isinstance(value, dict) else value
         for member in members:
-            check_storable(field, member, depth + 1)
+            digits += check_storable(field, member, depth + 1)
+        if digits > _MOST_DIGITS:
+            raise BadInput("larger than 1 MiB once its numbers are written out", field=field)
     elif isinstance(value, Number):
-        if not _is_storable_number(Decimal(value.text)):
+        if not _is_storable_number(number := Decimal(value.text)):
             problem = f"JSON has no place for the number {value.text[:QUOTED_VALUE]}"
             raise BadInput(problem, field=field)
+        digits = abs(number.adjusted())
     elif not isinstance(value, int | None):
         raise BadInput("JSON has no dates or times", f"put {value} in quotes", field=field)
+    return digits
 
 
 def _is_storable_text(text: str) -> bool:

@@ -71,5 +71,6 @@ class Discovery:
             "num_errors": endpoint.errors,
             "last_error": endpoint.last_error,
             "processing_time": took,
+            "data": {},  # nats-py cannot read the answer without it
             "average_processing_time": took // max(1, endpoint.requests),
         }

@@ -17,7 +17,7 @@ from handlers.framework.messages import LinkState
 from handlers.transport.bridge import Bridge
 from handlers.transport.cluster import Cluster
 from handlers.transport.discovery import QUEUE_GROUP, Discovery
-from handlers.transport.message import Message
+from handlers.transport.message import MAX_SUBJECT, Message
 from handlers.transport.nats_connection import PING_TIMEOUT
 from handlers.transport.nats_settings import Server
 from handlers.transport.service_link import ServiceLink
@@ -72,6 +72,8 @@ _STALLED = refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the database does not answer
 
 def _is_inbox(address: str) -> bool:
     """The caller chooses the address, and the daemon may publish where the caller may not."""
+    if len(address.encode()) > MAX_SUBJECT or not address.isprintable():
+        return False
     return address.startswith("_") or ("inbox" in address.lower() and not address.startswith("$"))
 
 

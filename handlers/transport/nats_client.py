@@ -9,10 +9,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from nats.aio.client import Client
+from nats.protocol import parser
 
 from handlers.transport.nats_settings import Server
 
 _INLINE_STATUS = re.compile(r"NATS/1\.0 +(?P<status>\d+) *(?P<description>.*)", re.DOTALL)
+
+# The server passes on a subject with a form feed or a vertical tab. nats-py would take that for a
+# space and drop the connection, with everyone else's messages.
+_ADDRESSES = rb"[ \t]+([^ \t\r\n]+)[ \t]+(\d+)[ \t]+(([^ \t\r\n]+)[ \t]+)?"
+parser.MSG_RE = re.compile(rb"\AMSG" + _ADDRESSES + rb"(\d+)\r\n")
+parser.HMSG_RE = re.compile(rb"\AHMSG" + _ADDRESSES + rb"(\d+)[ \t]+(\d+)\r\n")
 
 
 class InformedClient(Client):

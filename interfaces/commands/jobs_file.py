@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jobs.drafts import Draft, read_draft
 from jobs.errors import QUOTED_NAME, QUOTED_VALUE, BadInput
 from jobs.groups import GroupDraft, read_group
-from jobs.payload import DEEPEST, Number
+from jobs.payload import DEEPEST, Number, read_integer
 from jobs.schedule import schedule_spelling
 from jobs.tenants import TenantDraft, read_tenant
 
@@ -42,7 +42,11 @@ def _number(text: str) -> Number:
 
 def parse_json(text: str) -> Any:
     return json.loads(
-        text, parse_float=_number, parse_constant=_number, object_pairs_hook=_without_repeats
+        text,
+        parse_float=_number,
+        parse_int=read_integer,
+        parse_constant=_number,
+        object_pairs_hook=_without_repeats,
     )
 
 

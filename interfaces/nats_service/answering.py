@@ -23,6 +23,12 @@ _CODES: dict[type[Explained], HTTPStatus] = {
     NotAllowed: HTTPStatus.FORBIDDEN,
     NoSuchJob: HTTPStatus.NOT_FOUND,
 }
+# By the column that the database names in its error.
+_LIMITS = {
+    "max_jobs": HTTPStatus.FORBIDDEN,
+    "alerts": HTTPStatus.FORBIDDEN,
+    "requests": HTTPStatus.TOO_MANY_REQUESTS,
+}
 
 
 class IsCopy(Exception):
@@ -153,6 +159,8 @@ def _refusal(reason: Explained) -> Answer:
 
 def _refusal_by_database(result: Result, each: _Verified) -> Answer:
     text = str(Explained(result.problem, result.remedy))
+    if result.field in _LIMITS:
+        return refusal(_LIMITS[result.field], text)
     change = each.order().change
     match result.refused:
         case Refused.CARRIED_OUT_BEFORE | Refused.REFUSED_BEFORE:
@@ -166,6 +174,4 @@ def _refusal_by_database(result: Result, each: _Verified) -> Answer:
             return refusal(
                 HTTPStatus.CONFLICT, text, "name" if change.if_version is None else "if_version"
             )
-    if result.field == "max_jobs":
-        return refusal(HTTPStatus.FORBIDDEN, text)
     return refusal(HTTPStatus.BAD_REQUEST, text, result.field or None)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from interfaces.commands.jobs_file import parse_json
 from interfaces.commands.times import PREVIEWED, occurrences, parse_instant, preview
-from jobs.drafts import read_draft
+from jobs.drafts import MAY_HAVE_PASSED, read_draft
 from jobs.errors import QUOTED_NAME, BadInput, NotAllowed, suggestion
-from jobs.fields import TEXT, written
+from jobs.fields import FIELDS, TEXT, written
 from jobs.payload import DEEPEST, dumps
 from scheduler import parse_schedule
 from sql.store.jobs import StoredJob
@@ -34,12 +34,12 @@ class NoSuchJob(BadInput):
 class Call:
     """One request of a known tenant. Reading it raises BadInput."""
 
-    KEYS: ClassVar[Sequence[str] | None]  # None: it checks them itself
+    KEYS: ClassVar[Sequence[str]]
     change: Change | None = None
 
     def __init__(self, caller: Caller, body: bytes) -> None:
         self._caller, self._given = caller, _json_object(body)
-        if self.KEYS is not None and (unknown := self._given.keys() - self.KEYS):
+        if unknown := self._given.keys() - self.KEYS:
             key = min(unknown)
             remedy = suggestion(key, self.KEYS) or f"the fields are {', '.join(self.KEYS)}"
             raise BadInput("unknown field", remedy, field=key[:QUOTED_NAME])
@@ -84,7 +84,7 @@ class Call:
 
 
 class Put(Call):
-    KEYS = None
+    KEYS = "name", *FIELDS, MAY_HAVE_PASSED, "if_version"
 
     def _read(self) -> None:
         name = self._full(self._required("name"))
@@ -105,7 +105,7 @@ class Put(Call):
 
 
 class _OnAJob(Call):
-    KEYS: ClassVar[Sequence[str]] = ("name",)
+    KEYS = ("name",)
     VERB: ClassVar[str]
 
     def _read(self) -> None:
@@ -161,7 +161,9 @@ class _Listing(Call):
 
     def _read(self) -> None:
         pattern = self._text("pattern")
-        self._pattern = None if pattern is None else self._full(pattern)
+        # As for an alert. Only its own jobs are listed, so a slash need not mean a full name.
+        is_short = pattern is not None and not self._is_own(pattern)
+        self._pattern = f"{self._caller.tenant}/{pattern}" if is_short else pattern
         self._limit = self._number("limit", 1, _LARGEST_LIMIT) or _USUAL_LIMIT
 
     def _page(self, key: str, items: list[Reply], ordered_by: str, most_bytes: int) -> Reply:

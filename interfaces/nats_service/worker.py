@@ -116,6 +116,8 @@ class Worker:
                 left = [request for request in left if request not in answers]
         except IsCopy:
             self._refuse(left, _COPY)
+        except psycopg.errors.LockNotAvailable:  # on the tokens, so the whole batch was undone
+            self._try_later(left, _UNAVAILABLE)
         except psycopg.OperationalError:
             if answering.stage is Stage.UNSENT:
                 self._try_later(left, _UNAVAILABLE)

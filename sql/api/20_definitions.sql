@@ -21,6 +21,8 @@ BEGIN
     IF NOT scheduler.is_name(j.name) THEN
         RETURN QUERY VALUES ('name', not_a_name, CASE WHEN j.tenant_id IS NULL THEN ''
                                                       ELSE 'the tenant''s name and the slash count' END);
+    ELSIF j.tenant_id IS NOT NULL AND strpos(j.name, '/') = length(j.name) THEN
+        RETURN QUERY VALUES ('name', 'has nothing after the tenant''s name', 'write TENANT/NAME');
     END IF;
     IF read_schedule AND scheduler.is_everyday_schedule(j.schedule) IS NOT TRUE THEN
         RETURN QUERY SELECT 'schedule', f.problem, f.remedy

@@ -37,7 +37,7 @@ BEGIN
         SELECT FROM scheduler.request
         WHERE job_name >= tenant_name || '/' AND job_name < tenant_name || '0' OFFSET most - 1
     ) THEN
-        RAISE object_not_in_prerequisite_state USING
+        RAISE object_not_in_prerequisite_state USING COLUMN = 'requests',
             MESSAGE = format('tenant %L has %s or more manual firings waiting, and job %L is among them',
                              tenant_name, most, of_job),
             HINT = 'wait until they have started, or cancel some';

@@ -16,7 +16,7 @@ BEGIN
     END IF;
     IF most_per_tenant <= (SELECT count(*) FROM scheduler.job
                            WHERE scheduler.is_alert(schedule) AND tenant_id = j.tenant_id AND name <> j.name) THEN
-        RETURN QUERY VALUES ('schedule', format('a tenant may have %s @trouble jobs', most_per_tenant),
+        RETURN QUERY VALUES ('alerts', format('a tenant may have %s @trouble jobs', most_per_tenant),
                              'let one with a wider pattern stand for several');
     END IF;
 END $$;

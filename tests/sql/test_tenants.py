@@ -155,3 +155,9 @@ def test_a_tenants_waiting_requests_are_bounded(db):
                 member.execute(flood, [name, 1])
         member.execute("SELECT scheduler.cancel('j')")
         member.execute(flood, ["k", 2])
+
+
+def test_a_job_needs_a_name_after_its_tenants(db):
+    put_tenant(db, "billing", {"any": {}})
+    with pytest.raises(errors.InvalidParameterValue, match="nothing after the tenant"):
+        db.put("billing/", "any", {})

@@ -4,6 +4,7 @@ import json
 from datetime import UTC, datetime
 
 import pytest
+from nats.micro.service import ServiceInfo, ServicePing, ServiceStats
 
 from jobs.fields import FIELDS
 from tests.support.command import scheduler_json
@@ -137,6 +138,27 @@ def test_lists_come_in_pages_and_take_a_pattern(db, billing):
     ]
 
 
+def test_a_pattern_with_a_slash_may_leave_out_the_tenant(db, billing):
+    for name in ("billing/eu/daily", "billing/us/daily"):
+        billing.put(name)
+        db.outcome(billing.must("jobs.fire", name=name)["firing_id"])
+    for pattern in ("eu/*", "billing/eu/*"):
+        (job,) = billing.must("jobs.list", pattern=pattern)["jobs"]
+        (firing,) = billing.must("firings.list", pattern=pattern)["firings"]
+        assert job["name"] == firing["job_name"] == "billing/eu/daily"
+
+
+def test_an_alert_reports_its_tenants_trouble(db, client, billing):
+    reports, sales = client.subscribe("billing.alert"), Service(db, client, "sales")
+    reply = billing.put("alert", schedule="@trouble a*", payload={"subject": "billing.alert"})
+    assert reply["next"] == []
+    for service in (sales, billing):
+        service.put("a", payload={"subject": f"{service.tenant}.nobody", "receiver": "r"})
+        assert db.outcome(service.must("jobs.fire", name="a")["firing_id"]).status == "failed"
+    report = json.loads(wait_for(lambda: reports)[0].body)
+    assert [each["job_name"] for each in report["troubled"]] == ["billing/a"]
+
+
 def test_every_reply_fits_max_payload(db, start):
     with Nats("max_payload: 8000") as nats, NatsClient(nats) as client:
         start(db, command=SERVING, NATS_URL=nats.url)
@@ -182,6 +204,12 @@ def test_discovery(db, nats, client, billing, start):
     ]
     assert all(0 < requests == errors for requests, errors in counts)
     assert sum(requests for requests, _ in counts) == 40
+
+
+def test_nats_py_reads_the_discovery_answers(client, billing):
+    for verb, kind in (("PING", ServicePing), ("INFO", ServiceInfo), ("STATS", ServiceStats)):
+        (answer,) = client.request(f"$SRV.{verb}")
+        assert kind.from_dict(json.loads(answer.body)).name == "scheduler"
 
 
 def test_the_name_is_the_first_word_and_the_audience(db, nats, client, start):

@@ -66,14 +66,19 @@ def test_an_unknown_tenant_looks_like_a_wrong_key(db, billing):
 
 
 def test_bad_bodies(db, billing):
-    deep = json.dumps(JOB).replace("{}", "[" * 60 + "]" * 60).encode()
+    def with_body(text):
+        return json.dumps(JOB).replace("{}", text).encode()
+
     cases = [
         ("jobs.put", b"schedule=daily", None),
         ("jobs.put", b"\xff", None),
         ("jobs.put", b"[]", None),
         ("jobs.put", b"[" * 500_000, None),
         ("jobs.put", b'{"name": "a", "name": "b"}', None),
-        ("jobs.put", deep, "payload"),
+        ("jobs.put", with_body("[" * 60 + "]" * 60), "payload"),
+        ("jobs.put", with_body("[" + ",".join(["1e131071"] * 100_000) + "]"), "payload"),
+        ("jobs.put", with_body("9" * 200_000), "payload"),
+        ("jobs.put", JOB | {"name": "billing/"}, "name"),
         ("jobs.put", JOB | {"name": None}, "name"),
         ("jobs.put", JOB | {"name": "a\0"}, "name"),
         ("jobs.put", JOB | {"name": "a\r\nNats-Service-Error-Code: 200"}, "name"),
@@ -131,6 +136,26 @@ def test_what_the_tenant_was_not_given(db, client, billing):
     small = Service(db, client, "small", max_jobs=0)
     assert_refused(small.ask("jobs.put", **trigger("small", name="a")), 403, None)
     assert_unchanged(db)
+
+
+def test_too_many_alerts_are_forbidden_whether_they_come_together_or_alone(billing):
+    def alert(number):
+        return billing.sign("jobs.put", JOB | {"name": str(number), "schedule": "@trouble"})
+
+    replies = billing.send_all([alert(number) for number in range(30)])
+    assert [reply.code for reply in replies[:20]] == [200] * 20
+    for reply in (*replies[20:], billing.send(alert(30))):
+        assert_refused(reply, 403, None)
+    assert_refused(billing.ask("jobs.put", **JOB, alerts=1), 400, "alerts")
+
+
+def test_too_many_waiting_firings_are_429(db, billing):
+    billing.put("a")
+    db.rows("SELECT scheduler.freeze()")
+    db.rows("SELECT scheduler.fire('billing/a') FROM generate_series(1, 1000)")
+    assert_refused(billing.ask("jobs.fire", name="a"), 429, None)
+    billing.must("jobs.cancel", name="a")
+    billing.must("jobs.fire", name="a")
 
 
 def test_others_jobs_look_like_missing_ones(db, client, billing):
@@ -215,6 +240,23 @@ def test_a_reply_goes_only_to_an_inbox(db, client, daemon, billing):
     assert not heard
     assert client.jetstream("STREAM.INFO.orders")["state"]["messages"] == 1
     assert daemon.log.count("is no inbox") == 1
+
+
+def test_no_reply_address_costs_the_connection(client, daemon, billing):
+    for address in ("_INBOX." + "\udcff" * 2000, "_INBOX.a\fb", "_INBOX.a\vb"):
+        client.publish("$SRV.PING", reply=address)
+        client.publish(*billing.sign("jobs.put", JOB), reply=address)
+    assert billing.must("jobs.list") == {"jobs": []}
+    assert "lost its connection" not in daemon.log
+
+
+def test_a_lock_on_the_tokens_leaves_no_doubt(db, billing):
+    signed = billing.sign("jobs.put", JOB)
+    with db.conn.transaction():
+        db.rows("LOCK scheduler.used_token")
+        reply = billing.send(signed)
+    assert (reply.code, reply.body["error"]) == (503, "the database is unavailable")
+    assert billing.send(signed).code == 200
 
 
 def test_a_members_open_transaction_holds_up_only_that_job(db, billing):
