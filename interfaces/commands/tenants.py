@@ -11,6 +11,7 @@ from interfaces.commands.words import read_words
 from jobs.errors import QUOTED_NAME, BadInput, Faults
 from jobs.payload import dumps
 from jobs.tenants import USUAL_MAX_JOBS, USUAL_MAX_RUNNING, TenantDraft, read_tenant
+from sql.store.database import Database
 from sql.store.tenants import ListedTenant
 
 _REFUSED_LISTED = 10
@@ -85,6 +86,7 @@ def put(args: Args) -> None:
     with connect(args) as db, db.transaction():
         validator = validation.Validator(db, environment(args), unchecked=args.unchecked)
         validator.validate_tenants([draft])
+        notes = review_roles(db, [draft])
         if draft.faults:
             raise Faults(draft.faults)
         db.tenants.put([draft])
@@ -93,7 +95,37 @@ def put(args: Args) -> None:
         output.json({"name": draft.name, "new": draft.is_new, "changes": draft.changes})
     else:
         output.say(_what_changed(draft))
+    for note in notes:
+        output.say(note)
     warn_of_refused(refused)
+
+
+def review_roles(db: Database, drafts: list[TenantDraft]) -> list[str]:
+    """Of validated tenants whose `allow` changes: adds faults, and returns warnings.
+
+    A superuser is no fault, since import-pg-cron makes such tenants and their export must apply.
+    """
+    notes = []
+    for draft in drafts:
+        if draft.faults or "allow" not in draft.changes or "execute_sql" not in draft.allow:
+            continue
+        name = draft.allow["execute_sql"]["role"]
+        role, subject = db.tenants.role(name), f"role {name!r} of tenant {draft.name}"
+        if role is None:
+            notes.append(f"The {subject} does not exist; its statements fail until it is created.")
+        elif role.is_owner:
+            problem = (
+                f"{name!r} owns the schema, so members could change every job and read every key"
+            )
+            remedy = "give the tenant a role of its own"
+            draft.faults.append(BadInput(problem, remedy, field="allow.execute_sql.role"))
+        elif role.is_superuser or role.may_become:
+            power = "is a superuser" if role.is_superuser else f"may become {role.may_become!r}"
+            notes.append(
+                f"Warning: {subject} {power}, so whoever manages its jobs "
+                "can change every job and read every key. Give it a role of its own."
+            )
+    return notes
 
 
 def _what_changed(draft: TenantDraft) -> str:

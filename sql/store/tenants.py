@@ -19,6 +19,12 @@ class ListedTenant(NamedTuple):
     created_at: Instant
 
 
+class RolePowers(NamedTuple):
+    is_owner: bool  # of the schema
+    is_superuser: bool
+    may_become: str | None  # one of those two that it is a member of
+
+
 class TenantStore:
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -30,6 +36,9 @@ class TenantStore:
         """Those of them that exist, and that the caller may see."""
         found = self._client.rows(Tenant, "named_tenants", names=list(names)) if names else []
         return {tenant.name: tenant for tenant in found}
+
+    def role(self, name: str) -> RolePowers | None:
+        return self._client.first(RolePowers, "role_powers", name=name)
 
     def put(self, tenants: Collection[Tenant]) -> None:
         # In order of name, so that two writers cannot deadlock.
