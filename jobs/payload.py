@@ -66,6 +66,13 @@ def dumps(value: Any) -> str:
     return str(value) if type(value) is int else json.dumps(value)
 
 
+def comparable(value: Any) -> Any:
+    """Compares as stored JSON does: keys in any order, but true is not 1, nor 1.0 1.00."""
+    if isinstance(value, dict):
+        return {key: comparable(member) for key, member in value.items()}
+    return list(map(comparable, value)) if isinstance(value, list) else dumps(value)
+
+
 def body_text(body: Any) -> str:
     return body if isinstance(body, str) else dumps(body)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jobs.errors import QUOTED_NAME, BadInput, suggestion
 from jobs.fields import TABLE
-from jobs.payload import dumps
+from jobs.payload import comparable
 
 USUAL_MAX_JOBS = 10_000
 USUAL_MAX_RUNNING = 8
@@ -45,15 +45,8 @@ class TenantDraft(Tenant):
         self.changes = [
             name
             for name, value in self.written().items()
-            if stored is None or _spelling(value) != _spelling(getattr(stored, name))
+            if stored is None or comparable(value) != comparable(getattr(stored, name))
         ]
-
-
-def _spelling(value: Any) -> Any:
-    """Compares as stored JSON does: keys in any order, but true is not 1, nor 1.0 1.00."""
-    if isinstance(value, dict):
-        return {key: _spelling(member) for key, member in value.items()}
-    return list(map(_spelling, value)) if isinstance(value, list) else dumps(value)
 
 
 def is_tenant_name(name: object) -> bool:

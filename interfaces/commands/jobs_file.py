@@ -1,27 +1,53 @@
-"""Reading a jobs file, TOML or JSON, with its numbers unrounded."""
+"""Reading jobs files, TOML or JSON, with their numbers unrounded."""
 
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from interfaces.commands.jobs_paths import STANDARD_INPUT
+from jobs.defaults import default_faults, with_defaults
 from jobs.drafts import Draft, read_draft
-from jobs.errors import QUOTED_NAME, QUOTED_VALUE, BadInput
+from jobs.errors import QUOTED_NAME, QUOTED_VALUE, BadInput, Faults, suggestion
 from jobs.groups import GroupDraft, read_group
-from jobs.payload import DEEPEST, Number, read_integer
+from jobs.payload import DEEPEST, Number, dumps, read_integer
 from jobs.schedule import schedule_spelling
 from jobs.tenants import TenantDraft, read_tenant
 
 _LARGEST_MIB = 64
 _LARGEST_BYTES = _LARGEST_MIB * 1024 * 1024
+_TABLES = {"jobs", "tenants", "groups", "defaults"}
 
 
-class JobsFile(NamedTuple):
+class Entry(NamedTuple):
+    path: str
+    kind: str  # job, tenant or group
+    draft: Draft | TenantDraft | GroupDraft
+
+
+class Definitions(NamedTuple):
+    """What some jobs files hold together."""
+
+    entries: list[Entry]
     jobs: list[Draft]
     tenants: list[TenantDraft]
     groups: list[GroupDraft]
+
+
+class _Room:
+    """What is left of the size that all files may have together."""
+
+    def __init__(self) -> None:
+        self.left = _LARGEST_BYTES
+
+    def take(self, size: int, path: str, counting: str = "") -> None:
+        if size > self.left:
+            others = "with the other files, " if size <= _LARGEST_BYTES and not counting else ""
+            problem = f"{counting}{others}larger than {_LARGEST_MIB} MiB"
+            raise BadInput(problem, "apply fewer jobs at a time", field=path)
+        self.left -= size
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -50,15 +76,19 @@ def parse_json(text: str) -> Any:
     )
 
 
-def _text(path: str) -> str:
+def _data(path: str, room: _Room) -> bytes:
     try:
-        with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
+        with sys.stdin.buffer if path == STANDARD_INPUT else open(path, "rb") as file:
             data = file.read(_LARGEST_BYTES + 1)
-        if len(data) > _LARGEST_BYTES:
-            raise BadInput(f"larger than {_LARGEST_MIB} MiB", "split it", field=path)
-        return data.decode("utf-8-sig")
     except OSError as error:
         raise BadInput(str(error.strerror), field=path) from None
+    room.take(len(data), path)
+    return data
+
+
+def _text(data: bytes, path: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInput(f"line {line} is not UTF-8", "save the file as UTF-8", field=path) from None
@@ -79,13 +109,54 @@ def _remedy_for_pasting(parse: Callable[[str], Any], text: str) -> str:
     return "it has pasted no-break spaces, curly quotes or long dashes; type plain ones there"
 
 
-def load(path: str, *, pruning: bool = False) -> JobsFile:
-    """Each entry has its own faults. A file that cannot be read as a whole is refused."""
-    text = _text(path)
-    is_json = path.lower().endswith(".json") or text.lstrip().startswith("{")
+def load(*paths: str, pruning: bool = False) -> Definitions:
+    """Each entry has its own faults. Files that cannot be read as a whole are refused."""
+    room = _Room()
+    contents = {path: _data(path, room) for path in paths}  # too much is refused before parsing
+    entries: list[Entry] = []
+    faults: list[BadInput] = []
+    has_table_of_jobs = False
+    for path, data in contents.items():
+        try:
+            text = _text(data, path)
+            is_json = path.lower().endswith(".json") or text.lstrip().startswith("{")
+            job_form = '{"jobs": {"NAME": {...}}}' if is_json else "[jobs.NAME]"
+            tables = _tables(_parse(text, path, is_json=is_json), path, job_form)
+            entries += _entries(tables, path, job_form, room)
+            has_table_of_jobs |= "jobs" in tables
+        except BadInput as fault:
+            faults.append(fault)
+    if faults:
+        raise faults[0] if len(faults) == 1 else Faults(faults)
+    if pruning and not has_table_of_jobs:
+        remedy = "with --prune one is needed, even if it is empty"
+        if len(paths) == 1:
+            raise BadInput("has no table of jobs", remedy, field=paths[0])
+        raise BadInput("the files have no table of jobs", remedy)
+    drafts = list(_first_of_each_name(entries))
+    return Definitions(
+        entries,
+        jobs=[draft for draft in drafts if isinstance(draft, Draft)],
+        tenants=[draft for draft in drafts if isinstance(draft, TenantDraft)],
+        groups=[draft for draft in drafts if isinstance(draft, GroupDraft)],
+    )
+
+
+def _first_of_each_name(entries: list[Entry]) -> Iterator[Draft | TenantDraft | GroupDraft]:
+    """The others get a fault, even if they agree: an edit of one would be lost or win unseen."""
+    first_paths: dict[tuple[str, str], str] = {}
+    for path, kind, draft in entries:
+        first = first_paths.setdefault((kind, draft.name), path)
+        if first == path:
+            yield draft
+        else:
+            draft.faults.append(BadInput(f"is also in {first}", "keep one"))
+
+
+def _parse(text: str, path: str, *, is_json: bool) -> Any:
     parse = parse_json if is_json else _parse_toml
     try:
-        document = parse(text)
+        return parse(text)
     except ValueError as error:
         language = "JSON" if is_json else "TOML"
         remedy = _remedy_for_pasting(parse, text)
@@ -93,30 +164,49 @@ def load(path: str, *, pruning: bool = False) -> JobsFile:
     except RecursionError:
         raise BadInput(f"nested deeper than {DEEPEST} levels", field=path) from None
 
-    return _read(document, path, is_json=is_json, pruning=pruning)
 
-
-def _read(document: Any, path: str, *, is_json: bool, pruning: bool) -> JobsFile:
-    job_form = '{"jobs": {"NAME": {...}}}' if is_json else "[jobs.NAME]"
+def _tables(document: Any, path: str, job_form: str) -> dict[str, dict[str, Any]]:
     tenant_form, group_form = (job_form.replace("jobs", key) for key in ("tenants", "groups"))
     remedy = f"write each job as {job_form}"
     tables = document if isinstance(document, dict) else {}
-    if unknown := tables.keys() - set(JobsFile._fields):
+    if unknown := tables.keys() - _TABLES:
+        key = min(unknown)
         remedy += f", each tenant as {tenant_form}, and each group as {group_form}"
-        raise BadInput(f"unknown key {min(unknown)[:QUOTED_NAME]!r}", remedy, field=path)
+        remedy = suggestion(key, _TABLES) or remedy
+        raise BadInput(f"unknown key {key[:QUOTED_NAME]!r}", remedy, field=path)
     for key, form in (("tenants", tenant_form), ("groups", group_form)):
-        if not isinstance(tables.setdefault(key, {}), dict):
+        if not isinstance(tables.get(key, {}), dict):
             raise BadInput(f"has no table of {key}", f"write each as {form}", field=path)
-    tenants, groups = tables["tenants"], tables["groups"]
-    # Even to mean "none", the table must be there: with --prune, an empty file would remove all.
-    jobs = tables.get("jobs", {} if (tenants or groups) and not pruning else None)
-    if not isinstance(jobs, dict):
+    if "defaults" in tables and "jobs" not in tables:
+        remedy = "they count only for the jobs of the same file"
+        raise BadInput("has defaults but no table of jobs", remedy, field=path)
+    # Even to mean "none", the table must be there: --prune would remove an emptied file's jobs.
+    has_others = tables.get("tenants") or tables.get("groups")
+    if not isinstance(tables.get("jobs", {} if has_others else None), dict):
         raise BadInput("has no table of jobs", remedy, field=path)
-    return JobsFile(
-        [_draft(name, fields, job_form) for name, fields in jobs.items()],
-        [_tenant(name, fields, tenant_form) for name, fields in tenants.items()],
-        [_group(name, fields, group_form) for name, fields in groups.items()],
-    )
+    return tables
+
+
+def _entries(
+    tables: dict[str, dict[str, Any]], path: str, job_form: str, room: _Room
+) -> Iterator[Entry]:
+    for name, fields in tables.get("tenants", {}).items():
+        yield Entry(path, "tenant", _tenant(name, fields, job_form.replace("jobs", "tenants")))
+    for name, fields in tables.get("groups", {}).items():
+        yield Entry(path, "group", _group(name, fields, job_form.replace("jobs", "groups")))
+    jobs, defaults = tables.get("jobs", {}), _defaults(tables.get("defaults", {}), path)
+    if defaults:
+        room.take(len(dumps(defaults)) * len(jobs), path, "with its defaults in each job, ")
+    for name, fields in jobs.items():
+        yield Entry(path, "job", _draft(name, fields, defaults, job_form))
+
+
+def _defaults(given: Any, path: str) -> dict[str, Any]:
+    if not isinstance(given, dict):
+        raise BadInput("defaults: must be a table of fields", field=path)
+    if faults := default_faults(given):
+        raise Faults([BadInput(f"defaults: {f.cause}", f.remedy, field=path) for f in faults])
+    return given
 
 
 def _not_a_table(form: str) -> BadInput:
@@ -137,9 +227,9 @@ def _tenant(name: str, fields: Any, form: str) -> TenantDraft:
     return TenantDraft(name, faults=[_not_a_table(form)])
 
 
-def _draft(name: str, fields: Any, form: str) -> Draft:
+def _draft(name: str, fields: Any, defaults: dict[str, Any], form: str) -> Draft:
     if isinstance(fields, dict):
-        return read_draft(name, fields)
+        return read_draft(name, with_defaults(fields, defaults))
     draft = Draft(name)
     draft.refuse("name", _not_a_table(form))
     return draft

@@ -7,7 +7,7 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple, Self, TextIO
 
 from jobs.payload import dumps
 from jobs.text import printable
@@ -19,6 +19,9 @@ _ROOMY = 24  # a name or an error gets this much before a column that may be dro
 _CRAMPED = 12  # and this much before any other column is cut
 _NARROWEST = 2  # a character and the ellipsis
 _NAMES = ("job", "queue")  # cut in the middle: long names tend to share their start
+# JSON itself escapes only the controls below the space.
+_UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_SPOOL_BYTES = 4 * 1024 * 1024  # how much of a LongTable is in memory
 _unread: set[TextIO] = set()
 
 
@@ -194,12 +197,18 @@ def counted(number: int, noun: str) -> str:
 
 def json(value: Any, depth: int = 1) -> None:
     """Print JSON with one member to a line, down to `depth` levels."""
-    # JSON itself escapes only the controls below the space.
-    unsafe = "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
-    text = re.sub(unsafe, lambda found: f"\\u{ord(found[0]):04x}", _indented(value, depth, "\n"))
+    _write_bytes(_json_bytes(_indented(value, depth, "\n") + "\n"))
+
+
+def _json_bytes(text: str) -> bytes:
+    escaped = _UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return escaped.encode(errors="backslashreplace")
+
+
+def _write_bytes(data: bytes) -> None:
     flush()
     with _writing(sys.stdout):
-        sys.stdout.buffer.write(f"{text}\n".encode(errors="backslashreplace"))
+        sys.stdout.buffer.write(data)
 
 
 def _indented(value: Any, depth: int, margin: str) -> str:
@@ -214,3 +223,36 @@ def _indented(value: Any, depth: int, margin: str) -> str:
         for key, member in value.items()
     ]
     return "{" + ",".join(members) + margin + "}"
+
+
+class LongTable:
+    """The last member of a JSON object, kept in a temporary file. It prints as json() would."""
+
+    def __init__(self, key: str, depth: int) -> None:
+        self._key, self._depth = key, depth
+
+    def __enter__(self) -> Self:
+        from tempfile import SpooledTemporaryFile
+
+        self._spool = SpooledTemporaryFile(_SPOOL_BYTES)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._spool.close()
+
+    def extend(self, members: Iterable[tuple[str, Any]]) -> None:
+        margin, depth = "\n    ", self._depth - 2  # inside the object and this table
+        for key, value in members:
+            comma = "," if self._spool.tell() else ""
+            text = f"{comma}{margin}{dumps(key)}: {_indented(value, depth, margin)}"
+            self._spool.write(_json_bytes(text))
+
+    def print_after(self, others: dict[str, Any]) -> None:
+        frame = _indented(others | {self._key: {}}, self._depth, "\n")
+        before, _, after = frame.rpartition("{}")
+        margin = "\n  " if self._spool.tell() else ""
+        _write_bytes(_json_bytes(before + "{"))
+        self._spool.seek(0)
+        while chunk := self._spool.read(_SPOOL_BYTES):
+            _write_bytes(chunk)
+        _write_bytes(_json_bytes(margin + "}" + after + "\n"))

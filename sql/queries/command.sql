@@ -15,3 +15,6 @@ SET LOCAL jit = off;
 
 -- name: limit_statements
 SET LOCAL statement_timeout = %(timeout)s;
+
+-- name: read_one_snapshot
+SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY;

@@ -4,8 +4,15 @@
 -- name: one_job
 SELECT * FROM scheduler.jobs WHERE name = %(name)s;
 
--- name: all_jobs
-SELECT * FROM scheduler.jobs ORDER BY name;
+-- name: open_jobs
+DECLARE jobs NO SCROLL CURSOR FOR
+SELECT * FROM scheduler.jobs WHERE %(every)s OR name = ANY (%(names)s::text[]) ORDER BY name;
+
+-- name: fetch_jobs
+FETCH 500 FROM jobs;
+
+-- name: close_jobs
+CLOSE jobs;
 
 -- name: names_under
 SELECT name FROM scheduler.jobs

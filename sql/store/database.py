@@ -1,6 +1,7 @@
 """The stores of an interface, on one connection."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 import psycopg
@@ -38,3 +39,10 @@ class Database:
 
     def transaction(self) -> AbstractContextManager[object]:
         return self.client.conn.transaction()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """A transaction that changes nothing, and whose queries all see one instant."""
+        with self.transaction():
+            self.client.run("read_one_snapshot")
+            yield

@@ -1,5 +1,6 @@
 """Jobs' definitions and versions."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jobs.drafts import Draft
@@ -72,8 +73,12 @@ class JobStore:
     def find(self, name: str) -> StoredJob | None:
         return self._client.first(_stored_job, "one_job", name=name)
 
-    def all(self) -> list[StoredJob]:
-        return self._client.rows(_stored_job, "all_jobs")
+    def each(self, names: list[str] | None = None) -> Iterator[StoredJob]:
+        """Those named, or all, in order and a few at a time. It needs a transaction."""
+        self._client.run("open_jobs", every=names is None, names=names)
+        while batch := self._client.rows(_stored_job, "fetch_jobs"):
+            yield from batch
+        self._client.run("close_jobs")
 
     def of_tenants(self, tenants: list[str]) -> list[StoredJob]:
         return self._client.rows(_stored_job, "jobs_of_tenants", tenants=tenants) if tenants else []

@@ -1,6 +1,9 @@
 """Large tables: an idle daemon, the commands, bursts, and a full queue."""
 
 import json
+import shlex
+import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -15,7 +18,7 @@ from tests.bench.testbed import (
     seconds,
     show,
 )
-from tests.support.command import scheduler
+from tests.support.command import COMMAND, command_env, scheduler
 from tests.support.database import NEVER
 
 
@@ -118,7 +121,22 @@ def _commands(testbed, db):
         figure = f"at most {times[slowest]:.2f} s (`{slowest}`)"
         show(", ".join(f"`{name}`" for name in times), figure)
         show(f"`check` {stored}", f"{timed('check', code=1):.2f} s")
-        show(f"`export` of {testbed.jobs * 11:,} jobs", f"{timed('export', 1):.2f} s")
+        _export(db, testbed.jobs * 11)
+
+
+def _export(db, jobs):
+    # A process's peak includes its parent's at the fork, so a small one stands in between.
+    measure = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    for words in (["export"], ["export", "*"]):
+        began = time.time()
+        command = [sys.executable, "-c", measure, *COMMAND, *words]
+        memory = int(subprocess.check_output(command, env=command_env(db))) / 1024
+        figure = f"{time.time() - began:.2f} s in {memory:.0f} MB"
+        show(f"`{shlex.join(words)}` of {jobs:,} jobs", figure, "100 MB", memory < 100)
 
 
 def full_queue(testbed):
@@ -131,6 +149,7 @@ def full_queue(testbed):
         took = seconds(lambda: db.rows("SELECT scheduler_mq.scrape_metrics()"))
         show(f"Queue of {waiting:,}: `scrape_metrics`", f"{took:.2f} s")
 
+        db.rows("VACUUM scheduler_mq.message")  # or what was consumed would slow the plain rate
         db.rows("SELECT scheduler_mq.create_queue('held')")
         _send(db, "held", held)
         db.rows("SELECT count(*) FROM scheduler_mq.read('held', '1 day', %s)", held)

@@ -36,9 +36,14 @@ def test_commands(db, start, tmp_path):
 
 
 def test_jobs_files(db, tmp_path):
-    (tmp_path / "jobs.toml").write_text("".join(blocks("jobs-files", "toml")))
+    first, *others = blocks("jobs-files", "toml")
+    (tmp_path / "jobs.toml").write_text(first)
+    (tmp_path / "jobs.d").mkdir()
+    for number, text in enumerate(others):
+        (tmp_path / "jobs.d" / f"{number}.toml").write_text(text)
     shell(db, "jobs-files", tmp_path)
     assert db.rows("SELECT name, version FROM scheduler.jobs ORDER BY name") == [
+        ("analyze", 1),
         ("billing/close", 1),
         ("nightly-vacuum", 1),
         ("reports.daily", 1),

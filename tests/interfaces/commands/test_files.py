@@ -36,7 +36,9 @@ def test_the_plan_and_pruning(db):
     before = versions(db)
     text = toml("app.same") + toml("app.other", "@hourly", "overlap = true") + toml("app.new")
     assert apply(db, text, "--dry-run")["removed"] == []
-    assert apply(db, text, "--prune", "app.*", "--dry-run") == {
+    plan = apply(db, text, "--prune", "app.*", "--dry-run")
+    assert plan.pop("values")["jobs"].keys() == {"app.new", "app.other"}
+    assert plan == {
         "added_groups": [],
         "modified_groups": {},
         "added_tenants": [],

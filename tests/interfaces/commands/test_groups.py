@@ -75,7 +75,8 @@ def test_bad_words_are_refused(db):
 
 def test_a_file_is_planned_applied_and_exported_without_loss(db, postgres):
     plan = scheduler(db, "apply", "-", "--dry-run", input=FILE).stdout
-    assert "+ group heavy\n+ group billing/heavy\n" in plan and "Groups: 2 added" in plan
+    assert "+ group heavy\n    max_running: 2\n+ group billing/heavy\n    max_running: 3\n" in plan
+    assert "Groups: 2 added" in plan
     assert limits(db) == {}
     assert apply(db, FILE)["added_groups"] == ["heavy", "billing/heavy"]
     assert limits(db) == {"heavy": 2, "billing/heavy": 3}

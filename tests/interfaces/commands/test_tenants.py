@@ -153,6 +153,7 @@ def test_a_reader_can_plan_a_file_with_tenants_and_applying_twice_changes_nothin
         plan = apply(reader, text, "--dry-run", "--unchecked")
         assert (plan["added_tenants"], plan["modified_tenants"]) == (added, modified)
         assert "only the schema's owner" in refusal(reader, text, "--unchecked", code=1)
+        assert list(plan.pop("values")["tenants"]) == ["billing"]
         assert apply(db, text, "--unchecked") == plan
         assert not apply(reader, text)["changed"]
     assert names(db) == ["billing/b", "billing/c", "billing/close"]
@@ -221,3 +222,30 @@ def test_prune_passes_over_what_the_role_may_only_read(db, also):
     for options in (["--dry-run"], []):
         assert apply(member, "[jobs]", "--prune", "*", *options)["removed"] == ["billing/close"]
     assert names(db) == ["other/j", "plain"]
+
+
+def test_a_role_that_is_no_boundary_is_never_accepted_silently(db):
+    def told(role, code=0):
+        """By both commands, each of which meets a new tenant."""
+        file = f'[tenants.b]\nallow.execute_sql.role = "{role}"'
+        planned = refusal(db, file, "--dry-run", code=code)
+        put = scheduler(db, "tenant", "put", "b", f"execute_sql.role={role}", code=code).stderr
+        assert len(db.rows("TABLE scheduler.tenants")) == (0 if code else 1)
+        if not code:
+            assert refusal(db, file, code=0) == ""  # nothing changes, so nothing is told again
+            scheduler(db, "tenant", "remove", "b")
+        return planned, put
+
+    plain, deputy, heir = (f"{db.name}_{name}" for name in ("plain", "deputy", "heir"))
+    db.postgres.admin(f"CREATE ROLE {plain} LOGIN")
+    db.postgres.admin(f"CREATE ROLE {deputy} LOGIN NOINHERIT IN ROLE postgres")
+    db.postgres.admin(f"CREATE ROLE {heir} LOGIN IN ROLE {db.name}")
+    assert all("owns the schema" in text for text in told(db.name, code=2))
+    for role, words in (
+        ("postgres", "Warning: role 'postgres' of tenant b is a superuser"),
+        (deputy, "may become 'postgres'"),
+        (heir, f"may become '{db.name}'"),
+        (plain.upper(), "does not exist"),
+    ):
+        assert all(words in text for text in told(role))
+    assert not any(plain in text for text in told(plain))
