@@ -24,7 +24,8 @@ from handlers.transport.service_link import ServiceLink
 from jobs.text import printable, storable
 
 LINK = "NATS service"  # its key in a daemon's links
-MOST_REQUESTS, MOST_BYTES = 1000, 16 << 20  # that wait for their answers
+MOST_REQUESTS, MOST_BYTES = 1000, 16 << 20  # of one sender, that wait for their answers
+FULL_BACKLOGS = 4  # all senders together may have so many times as much
 LARGEST_REQUEST = 2 << 20  # a payload may have 1 MiB, and more as the caller spells it
 # A request that has had no answer for this long shows that the database hangs.
 STALLED_AFTER = 5.0
@@ -39,6 +40,7 @@ _BETWEEN_LOOKS = 0.005
 class Request:
     subject: str
     reply_to: str
+    sender: str  # as it claims
     head: bytes  # its headers, unread
     body: bytes
     received_at: float
@@ -46,6 +48,18 @@ class Request:
     @property
     def size(self) -> int:
         return len(self.head) + len(self.body)
+
+
+@dataclass(slots=True)
+class _Load:
+    requests: int = 0
+    size: int = 0
+
+    def has_room(self, request: Request, backlogs: int = 1) -> bool:
+        return (
+            self.requests < backlogs * MOST_REQUESTS
+            and self.size + request.size <= backlogs * MOST_BYTES
+        )
 
 
 class Answer(NamedTuple):
@@ -78,11 +92,17 @@ def _is_inbox(address: str) -> bool:
 
 
 class MicroService:
-    """Any thread may call its public methods. `take` gets each request, and must not block."""
+    """Any thread may call its public methods."""
 
     def __init__(
-        self, context: Context, discovery: Discovery, take: Callable[[Request], None]
+        self,
+        context: Context,
+        discovery: Discovery,
+        sender_in: Callable[[bytes], str],
+        take: Callable[[Request], None],
     ) -> None:
+        """`sender_in` gets each request's headers, and `take` the request. Neither may block."""
+        self._sender_in = sender_in
         self._context, self._discovery, self._take = context, discovery, take
         bridge = context.shared(Bridge)
         self._loop = bridge.loop
@@ -91,7 +111,8 @@ class MicroService:
         self._link: ServiceLink | None = None
         self._reasons_not_to_serve: set[str] = set()
         self._waiting: dict[Request, None] = {}  # the oldest first
-        self._waiting_bytes = 0
+        self._load = _Load()
+        self._loads: dict[str, _Load] = {}  # of the senders that have any
         self._replies: deque[tuple[str, Answer]] = deque()
         self._events: deque[Event] = deque(maxlen=_MOST_EVENTS)
         self._news, self._to_write = asyncio.Event(), asyncio.Event()
@@ -132,12 +153,12 @@ class MicroService:
         if subject not in self._discovery.endpoints:
             self._reply(reply_to, Answer(self._discovery.answer(subject)))
             return
-        request = Request(subject, reply_to, head, body, monotonic())
+        request = Request(subject, reply_to, self._sender_in(head), head, body, monotonic())
         if refused := self._refusal_of(request):
             self._finish(request, refused)
         else:
             self._waiting[request] = None
-            self._waiting_bytes += request.size
+            self._count(request, +1)
             self._take(request)
 
     def _refusal_of(self, request: Request) -> Answer | None:
@@ -146,14 +167,23 @@ class MicroService:
         oldest = next(iter(self._waiting), request)
         if request.received_at - oldest.received_at > STALLED_AFTER:
             return _STALLED
-        if len(self._waiting) >= MOST_REQUESTS or self._waiting_bytes + request.size > MOST_BYTES:
+        own = self._loads.get(request.sender) or _Load()
+        if not own.has_room(request) or not self._load.has_room(request, FULL_BACKLOGS):
             return _TOO_MANY
         return None
+
+    def _count(self, request: Request, sign: int) -> None:
+        own = self._loads.setdefault(request.sender, _Load())
+        for load in (own, self._load):
+            load.requests += sign
+            load.size += sign * request.size
+        if not own.requests:
+            del self._loads[request.sender]
 
     def _answered(self, answers: dict[Request, Answer]) -> None:
         for request, answer in answers.items():
             del self._waiting[request]
-            self._waiting_bytes -= request.size
+            self._count(request, -1)
             self._finish(request, answer)
 
     def _finish(self, request: Request, answer: Answer) -> None:

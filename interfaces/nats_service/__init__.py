@@ -13,6 +13,8 @@ from handlers.transport.micro import MicroService, Request
 from interfaces.nats_service.answering import Answering
 from interfaces.nats_service.calls import ENDPOINTS
 from interfaces.nats_service.events import events
+from interfaces.nats_service.tokens import claimed_tenant
+from interfaces.nats_service.turns import Turns
 from interfaces.nats_service.worker import Worker
 from jobs.errors import BadInput
 from scheduler import VERSION, Daemon
@@ -36,6 +38,7 @@ class NatsService(Observer):
                 field="SCHEDULER_SERVICE_NAME",
             )
         self._prefix = f"{self._name}.v1."
+        self._endpoints = {self._prefix + name: call for name, call in ENDPOINTS.items()}
         self._phase = Phase.RUNNING
 
     def open(self, context: Context) -> None:
@@ -43,9 +46,9 @@ class NatsService(Observer):
         names = {self._prefix + each: each.replace(".", "_") for each in ENDPOINTS}
         discovery = Discovery(self._name, context.daemon, VERSION, _DESCRIPTION, names)
         inbox: SimpleQueue[Request] = SimpleQueue()
-        self._micro = MicroService(context, discovery, inbox.put)
-        url = context.settings.database_url
-        self._worker = Worker(url, self._micro, inbox, self._answering, self.stored)
+        self._micro = MicroService(context, discovery, claimed_tenant, inbox.put)
+        url, turns = context.settings.database_url, Turns(self._endpoints)
+        self._worker = Worker(url, self._micro, inbox, turns, self._answering, self.stored)
         spawn("service", self._worker.run)
 
     def turned(self, status: LoopStatus) -> None:
@@ -62,5 +65,4 @@ class NatsService(Observer):
         self._micro.flush(_LAST_WORDS)
 
     def _answering(self, store: ServiceStore) -> Answering:
-        endpoints = {self._prefix + name: call for name, call in ENDPOINTS.items()}
-        return Answering(store, self._daemon.handlers, self._name, endpoints)
+        return Answering(store, self._daemon.handlers, self._name, self._endpoints)

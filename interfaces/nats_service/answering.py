@@ -97,7 +97,7 @@ class Answering:
         tokens: dict[Request, Token] = {}
         for request in batch:
             try:
-                tokens[request] = read_token(request)
+                tokens[request] = read_token(request.head)
             except Untrusted as reason:
                 untrusted[request] = _refusal(reason)
         if not tokens:

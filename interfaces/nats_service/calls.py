@@ -17,6 +17,11 @@ from sql.store.service import LAST_ID, Caller, Change, JobReport, Result, Servic
 
 Reply = dict[str, Any]
 
+# What one sender's calls may cost before the others' come again. Changes are made together and are
+# cheap; each reading is made by itself, and a list can take as long as a whole batch of changes.
+TURN = 60
+_COST_OF_A_READING = 6
+
 _LONGEST_TEXT = 1000  # of a name, a pattern or a schedule; each has a lower limit of its own
 _LARGEST_VERSION = 2**31 - 1
 _USUAL_LIMIT, _LARGEST_LIMIT = 100, 1000
@@ -35,6 +40,7 @@ class Call:
     """One request of a known tenant. Reading it raises BadInput."""
 
     KEYS: ClassVar[Sequence[str]]
+    COST: ClassVar[int] = 1
     change: Change | None = None
 
     def __init__(self, caller: Caller, body: bytes) -> None:
@@ -146,6 +152,7 @@ class Fire(Call):
 
 class Get(Call):
     KEYS = ("name",)
+    COST = _COST_OF_A_READING
 
     def _read(self) -> None:
         self._name = self._existing_name()
@@ -158,6 +165,7 @@ class Get(Call):
 
 class _Listing(Call):
     KEYS = "pattern", "after", "limit"
+    COST = TURN
 
     def _read(self) -> None:
         pattern = self._text("pattern")
@@ -204,6 +212,7 @@ class ListFirings(_Listing):
 
 class NextOccurrences(Call):
     KEYS = "schedule", "timezone", "count"
+    COST = _COST_OF_A_READING
 
     def _read(self) -> None:
         count = self._number("count", 1, _LARGEST_COUNT) or _USUAL_COUNT

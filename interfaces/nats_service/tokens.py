@@ -41,10 +41,18 @@ class Token(NamedTuple):
     claims: dict[str, Any]
 
 
-def read_token(request: Request) -> Token:
-    if len(request.head) > _LARGEST_HEAD:
+def claimed_tenant(head: bytes) -> str:
+    """Good only for taking turns. Empty if the headers name none."""
+    try:
+        return read_token(head).tenant
+    except Untrusted:
+        return ""
+
+
+def read_token(head: bytes) -> Token:
+    if len(head) > _LARGEST_HEAD:
         raise Untrusted(f"a request's headers may have {_LARGEST_HEAD >> 10} KiB")
-    scheme, _, token = read_headers(request.head).get("authorization", "").partition(" ")
+    scheme, _, token = read_headers(head).get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise Untrusted("no token", "send the header Authorization: Bearer JWT")
     signed, _, signature = token.strip().encode().rpartition(b".")

@@ -14,6 +14,7 @@ import sql
 from handlers.framework.log import Outage
 from handlers.transport.micro import STALLED_AFTER, Answer, MicroService, Request, refusal
 from interfaces.nats_service.answering import Answering, IsCopy, Stage, failure
+from interfaces.nats_service.turns import Turns
 from sql.client import Client
 from sql.store.cycle import Outcome
 from sql.store.service import ServiceStore
@@ -45,10 +46,11 @@ class Worker:
         url: str,
         micro: MicroService,
         inbox: SimpleQueue[Request],
+        turns: Turns,
         answering: Callable[[ServiceStore], Answering],
         announce: Callable[[list[Outcome]], None],
     ) -> None:
-        self._url, self._micro, self._inbox = url, micro, inbox
+        self._url, self._micro, self._inbox, self._turns = url, micro, inbox, turns
         self._answering, self._announce = answering, announce
         self.database_is_up = False  # as the loop has found it, with a schema that is current
         self._outage = Outage("the database, for the NATS service,")
@@ -94,19 +96,14 @@ class Worker:
             return [self._alone.popleft()]
         if monotonic() >= self._retry_at:
             for request in self._to_retry:
-                self._inbox.put(request)
+                self._turns.add(request)
             self._to_retry, self._retry_at = [], inf
-        batch: list[Request] = []
-        size, timeout = 0, max(0, min(until, self._retry_at) - monotonic())
+        timeout = max(0, min(until, self._retry_at) - monotonic())
         with suppress(Empty):
-            while len(batch) < _BATCH and size < _BATCH_BYTES:
-                request = self._inbox.get(block=not batch, timeout=timeout)
-                if monotonic() - request.received_at > _LONGEST_WAIT:
-                    self._refuse([request], _TOO_LATE)
-                else:
-                    batch.append(request)
-                    size += request.size
-        return batch
+            while True:  # no more come than the backlog may hold
+                self._turns.add(self._inbox.get(block=not self._turns, timeout=timeout))
+        self._refuse(list(self._turns.take_older(monotonic() - _LONGEST_WAIT)), _TOO_LATE)
+        return self._turns.take(_BATCH, _BATCH_BYTES)
 
     def _answer(self, answering: Answering, batch: list[Request]) -> None:
         left = batch

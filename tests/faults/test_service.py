@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from handlers.transport.micro import MOST_REQUESTS
+from handlers.transport.micro import FULL_BACKLOGS, MOST_REQUESTS
 from tests.faults.test_nats_cluster import cluster
 from tests.support.database import Database
 from tests.support.nats_client import NatsClient
@@ -87,6 +87,37 @@ def test_behind_a_hung_database_the_backlog_is_bounded_and_nothing_is_done_late(
     assert {read_reply(reply).code for reply in replies[50:]} == {503}
     assert not db.rows("SELECT id FROM scheduler.firings UNION SELECT id FROM scheduler.request")
     assert billing.send(signed).code == 200
+
+
+def test_a_tenants_backlog_neither_shuts_out_another_nor_goes_ahead_of_it(db, proxy, serve):
+    billing = serve(db, url=proxy.url(db.url))
+    client, sales = billing.client, Service(db, billing.client, "sales")
+    listing, put = billing.sign("jobs.list", {}), sales.sign("jobs.put", trigger("sales", name="a"))
+    trap, replies = proxy.trap(b"carry_out"), client.subscribe("_INBOX.a.*")
+    client.publish(*billing.sign("jobs.list", {}))
+    assert trap.caught.wait(30)
+    for _ in range(MOST_REQUESTS - 1):
+        client.publish(*listing, reply="_INBOX.a.billing")
+    client.publish(*put, reply="_INBOX.a.sales")
+    assert billing.send(listing).code == 429
+    trap.release()
+    wait_for(lambda: len(replies) == MOST_REQUESTS)
+    (served,) = [reply for reply in replies[:2] if reply.subject == "_INBOX.a.sales"]
+    assert read_reply(served).code == 200
+
+
+def test_made_up_tenants_together_have_a_bounded_backlog(db, proxy, serve):
+    billing = serve(db, url=proxy.url(db.url))
+    names = [f"nobody{n}" for n in range(2 * FULL_BACKLOGS)]
+    forged = [billing.sign("jobs.get", {}, sub=name) for name in names]
+    trap = proxy.trap(b"carry_out")
+    billing.client.publish(*billing.sign("jobs.list", {}))
+    assert trap.caught.wait(30)
+    for signed in forged * (MOST_REQUESTS // 2):
+        billing.client.publish(*signed)
+    assert billing.ask("jobs.list").code == 429
+    trap.release()
+    billing.wait_until_served()
 
 
 def test_a_flood_costs_no_firing_its_outcome(db, nats, serve):
