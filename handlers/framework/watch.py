@@ -5,6 +5,7 @@ from math import inf
 from time import monotonic
 
 from handlers.framework.firing import IN_FLIGHT, QUEUED, RECORDED, ClaimedFiring
+from jobs.text import storable
 from sql.store.cycle import Note
 
 TICK = 0.02  # how often it looks while there are firings
@@ -13,6 +14,8 @@ QUEUE_LIMIT = 0.1 - TICK
 _LOOK_AGAIN = 0.25
 # A shorter firing is not worth a write for its progress.
 _WORTH_A_NOTE = 0.2
+# Later progress is told for all firings together, so however much there is, it takes one cycle.
+_PROGRESS_EVERY = 1.0
 
 
 class Watch:
@@ -23,6 +26,7 @@ class Watch:
         self._cancelled_at: dict[ClaimedFiring, float] = {}
         self._last_note: dict[ClaimedFiring, Note] = {}
         self._tick_at = inf
+        self._progress_at = 0.0
 
     def add(self, firings: list[ClaimedFiring]) -> None:
         now = monotonic()
@@ -41,6 +45,10 @@ class Watch:
         if now >= self._tick_at:
             for firing in [firing for firing, at in self._look_at.items() if at <= now]:
                 self._look(firing, now)
+            if now >= self._progress_at:
+                self._progress_at = now + _PROGRESS_EVERY
+                for firing in self._last_note:
+                    self._note(firing, now)
             self._tick_at = now + TICK if self._look_at else inf
         return self._tick_at
 
@@ -73,7 +81,9 @@ class Watch:
                 firing.hand_back("skipped", "no worker was free in time")
         elif state in IN_FLIGHT:
             self._keep_time(firing, now)
-            self._note(firing, now)
+            last = self._last_note.get(firing)
+            if not last or (not last.error and self._is_unconfirmed(firing, now)):
+                self._note(firing, now)
         else:
             self._look_at[firing] = now + _LOOK_AGAIN
 
@@ -86,14 +96,15 @@ class Watch:
         elif timeout_at < now + _LOOK_AGAIN:
             self._look_at[firing] = timeout_at
 
+    def _is_unconfirmed(self, firing: ClaimedFiring, now: float) -> bool:
+        return now - self._cancelled_at.get(firing, inf) >= firing.claim.confirms_within
+
     def _note(self, firing: ClaimedFiring, now: float) -> None:
         detail = error = None
         if now - firing.since > _WORTH_A_NOTE:
-            if firing.progress:
-                detail = firing.progress
-            elif firing.backend_pid:
-                detail = f"backend pid {firing.backend_pid}"
-        if now - self._cancelled_at.get(firing, inf) >= firing.claim.confirms_within:
+            backend = f"backend pid {firing.backend_pid}" if firing.backend_pid else ""
+            detail = storable("\n".join(filter(None, [backend, firing.progress]))) or None
+        if self._is_unconfirmed(firing, now):
             error = _unconfirmed(firing)
         if (detail or error or firing in self._last_note) and firing.state in IN_FLIGHT:
             note = Note(firing.id, firing.job_name, detail, error)

@@ -3,6 +3,8 @@
 import re
 from collections import deque
 from collections.abc import Callable
+from heapq import nlargest
+from time import monotonic
 from typing import NamedTuple
 
 import psycopg
@@ -16,7 +18,9 @@ from sql.statement_count import first_words
 
 _LAST_NOTICES = 10
 _FIRST_WARNINGS = _LAST_WARNINGS = 5
-_ROOM_FOR_NOTICES = RECORD_BYTES - 200  # the rest is for the command tag and the count
+_ROOM_FOR_NOTICES = RECORD_BYTES - 200  # the rest is for line ends and the count
+_LISTED_ITEMS = 30
+_PROGRESS_BYTES = 500  # of a notice, while its statement runs
 # In an error's context, whatever its language: a statement in quotes or guillemets, or its line.
 _NAMES_A_STATEMENT = re.compile(rb'[\d"]|\xc2\xab')
 _MAY_COMMIT = re.compile(rb"\b(COMMIT|CALL)\b")
@@ -49,13 +53,30 @@ class _Notices:
         else:
             self._last_warnings.append(notice)
 
-    def lines(self) -> list[str]:
+    def lines(self, room: int) -> list[str]:
         kept = sorted([*self._first_warnings, *self._last_warnings, *self._notices])
-        lines = [storable(notice.text, _ROOM_FOR_NOTICES // len(kept)) for notice in kept]
+        lines = [storable(notice.text, room // len(kept)) for notice in kept]
         if self.warnings > _FIRST_WARNINGS + _LAST_WARNINGS:
             shown = f"the first {_FIRST_WARNINGS} and the last {_LAST_WARNINGS}"
             lines.insert(0, f"{self.warnings} warnings; these are {shown}")
         return lines
+
+
+class _Item(NamedTuple):
+    """What became of one text of a list."""
+
+    number: int
+    outcome: str
+    seconds: float
+
+
+def _item_lines(items: list[_Item]) -> list[str]:
+    lines = []
+    if len(items) > _LISTED_ITEMS:
+        lines.append(f"{len(items)} statements; these are the slowest and the last")
+        *earlier, last = items
+        items = [*sorted(nlargest(_LISTED_ITEMS - 1, earlier, key=lambda i: i.seconds)), last]
+    return lines + [f"statement {i.number}: {i.outcome} after {i.seconds:.3f}s" for i in items]
 
 
 def _was_done(text: bytes, completed: int, cancellation: Rejected) -> bool | None:
@@ -86,37 +107,55 @@ class StatementRun:
         self._tag = b""
         self._has_committed = False  # as far as the server's answers show
         self._notices: _Notices | None = None  # most statements have none
+        self._items: list[_Item] = []  # only for a list
+        self._position = ""  # of the item that is being sent
+        self._latest_notice = ""
 
     def perform(self) -> str | None:
-        session, firing = self._session, self._firing
+        session = self._session
         session.pgconn.notice_handler = self._on_notice
         try:
-            for done, text in enumerate(self._texts):
-                if done and firing.cancelled:
-                    raise self._failed(f"cancelled by {firing.cancelled} after statement {done}")
-                self._send(text)
-                self._has_committed |= not session.in_transaction()
+            if len(self._texts) == 1:
+                self._send(self._texts[0])
+            else:
+                self._send_list()
             if session.in_transaction():
                 raise self._failed("it left a transaction open, which was rolled back; add COMMIT")
         except (Failed, Unknown) as verdict:
-            verdict.detail = self._detail()
+            verdict.error, verdict.detail = self._placed(verdict.error), self._detail()
             raise
         except psycopg.Error as error:
-            raise Unknown(f"the connection was lost: {error}", self._detail()) from None
+            lost = self._placed(f"the connection was lost: {error}")
+            raise Unknown(lost, self._detail()) from None
         except Exception as error:  # a fault of ours proves nothing about the statement
-            raise Unknown(exception_text(error), self._detail()) from None
+            raise Unknown(self._placed(exception_text(error)), self._detail()) from None
         finally:
             session.pgconn.notice_handler = None
         return self._detail()
 
-    def _send(self, text: bytes) -> None:
+    def _send_list(self) -> None:
+        for done, text in enumerate(self._texts):
+            if done and (by := self._firing.cancelled):
+                raise self._failed(f"cancelled by {by} after statement {done}")
+            self._position = f"statement {done + 1} of {len(self._texts)}"
+            self._tell_progress()
+            outcome, began = "error", monotonic()
+            try:
+                outcome = self._tag.decode() if self._send(text) else "empty"
+            finally:
+                self._items.append(_Item(done + 1, outcome, monotonic() - began))
+            self._position = ""
+            self._has_committed |= not self._session.in_transaction()
+
+    def _send(self, text: bytes) -> int:
+        """Returns how many statements the text had."""
         session, firing, completed = self._session, self._firing, 0
         try:
             while_waiting = session.cancelling(lambda: firing.cancelled, self._end_session)
             for result in session.results(text, while_waiting, rows=False):
                 self._tag = result.command_status or self._tag
                 self._has_committed |= self._tag == b"COMMIT"
-                completed += 1
+                completed += bool(result.command_status)
         except Rejected as error:
             by = f"cancelled by {firing.cancelled}: " if firing.cancelled else ""
             if session.in_transaction() or not error.may_follow_a_commit:
@@ -126,6 +165,10 @@ class StatementRun:
                     raise Unknown(f"{by}{error}; it may have been committed by then") from None
                 case False:
                     raise self._failed(f"{by}{error}") from None
+        return completed
+
+    def _placed(self, error: str) -> str:
+        return f"{self._position}: {error}" if self._position else error
 
     def _failed(self, problem: str) -> Failed:
         """Whoever fires the job again must know that a part of it is done."""
@@ -136,11 +179,21 @@ class StatementRun:
         level = (result.error_field(pq.DiagnosticField.SEVERITY) or b"").decode(errors="replace")
         warning = result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) == b"WARNING"
         self._notices = self._notices or _Notices()
-        self._notices.add(f"{level}: {self._session.message(result)}", warning=warning)
+        text = f"{level}: {self._session.message(result)}"
+        self._notices.add(text, warning=warning)
         self._firing.warnings = self._notices.warnings
+        self._latest_notice = storable(text.partition("\n")[0], _PROGRESS_BYTES)
+        self._tell_progress()
+
+    def _tell_progress(self) -> None:
+        """This writes nothing: the Watch reads it when it sees fit."""
+        self._firing.progress = f"{self._position}\n{self._latest_notice}".strip()
 
     def _detail(self) -> str | None:
+        """The last tag comes first, where cron.job_run_details looks for it."""
         lines = [self._tag.decode()] if self._tag else []
+        if self._items and (self._tag or self._position):
+            lines += _item_lines(self._items)
         if self._notices:
-            lines += self._notices.lines()
+            lines += self._notices.lines(_ROOM_FOR_NOTICES - len("\n".join(lines)))
         return "\n".join(lines) or None

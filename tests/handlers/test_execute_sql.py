@@ -48,15 +48,61 @@ def do(body):
         ("COPY t FROM STDIN", "COPY 0", []),
         ("SELECT generate_series(1, 3)", "SELECT 3", []),
         ("-- nothing", None, []),
-        (["INSERT INTO t VALUES ('a')", "VACUUM t"], "VACUUM", ["a"]),
-        (["CREATE TEMP TABLE x AS SELECT 'a'", "INSERT INTO t TABLE x"], "INSERT 0 1", ["a"]),
-        (["BEGIN", "INSERT INTO t VALUES ('a')", "COMMIT"], "COMMIT", ["a"]),
+        (["-- nothing", ";"], None, []),
+        (["VACUUM t"], "VACUUM", []),
     ],
 )
 def test_it_behaves_as_with_psql(live, statement, detail, stored):
     record = run(live, statement)
     assert (record.status, record.error, record.detail) == ("succeeded", None, detail)
     assert values(live) == stored
+
+
+def untimed(record):
+    return re.sub(r" after \d+\.\d{3}s$", "", record.detail, flags=re.MULTILINE).split("\n")
+
+
+@pytest.mark.parametrize(
+    ("statements", "tags"),
+    [
+        (["INSERT INTO t VALUES ('a')", "VACUUM t"], ["INSERT 0 1", "VACUUM"]),
+        (
+            ["CREATE TEMP TABLE x AS SELECT 'a'", "INSERT INTO t TABLE x"],
+            ["SELECT 1", "INSERT 0 1"],
+        ),
+        (["BEGIN", "INSERT INTO t VALUES ('a')", "COMMIT"], ["BEGIN", "INSERT 0 1", "COMMIT"]),
+        (
+            ["SELECT; INSERT INTO t VALUES ('a')", ";", "TABLE t"],
+            ["INSERT 0 1", "empty", "SELECT 1"],
+        ),
+    ],
+)
+def test_a_list_has_its_last_tag_and_then_each_items(live, statements, tags):
+    record = run(live, statements)
+    assert (record.status, record.error, values(live)) == ("succeeded", None, ["a"])
+    assert untimed(record) == [tags[-1], *(f"statement {n}: {t}" for n, t in enumerate(tags, 1))]
+
+
+def test_an_error_names_its_item(live):
+    record = run(live, ["VACUUM t", "SELECT 1/0", "SELECT 1"])
+    assert record.error.startswith("statement 2 of 3: 22012: division by zero")
+    assert untimed(record) == ["VACUUM", "statement 1: VACUUM", "statement 2: error"]
+    record = run(live, ["SELECT pg_terminate_backend(pg_backend_pid())", "SELECT 1"])
+    assert (record.status, untimed(record)) == ("unknown", ["statement 1: error"])
+    assert record.error.startswith("statement 1 of 2: the connection was lost")
+    assert run(live, ["BEGIN", "SELECT 1"]).error.startswith("it left a transaction open")
+
+
+def test_a_long_list_keeps_its_slowest_items_and_still_its_notices(live):
+    statements = ["SELECT 1"] * 500
+    statements[76] = "SELECT pg_sleep(1)"
+    statements[-1] = do("FOR n IN 1..10 LOOP RAISE NOTICE '% %', n, repeat('é', 9000); END LOOP")
+    record = run(live, statements)
+    assert untimed(record)[:2] == ["DO", "500 statements; these are the slowest and the last"]
+    times = dict(re.findall(r"^statement (\d+): .* after (.*)s$", record.detail, re.MULTILINE))
+    assert len(times) == 30 and "500" in times and list(times) == sorted(times, key=int)
+    assert 1 <= float(times["77"]) <= (record.ended_at - record.started_at).total_seconds()
+    assert re.findall(r"^NOTICE: (\d+) ", record.detail, re.MULTILINE)[-1] == "10"
 
 
 def test_the_server_gets_the_very_text_from_the_daemons_own_role(live):
@@ -189,6 +235,45 @@ def test_the_record_of_a_long_statement_names_its_backend(live):
         wait_for(lambda: live.firing(firing).detail == f"backend pid {backend.pid}")
         assert backend.application_name.startswith("scheduler")
     assert live.outcome(firing).detail == "SELECT 1"
+
+
+def test_a_running_statement_shows_its_item_and_its_latest_notice(live):
+    wait = AT_THE_GATE.replace("SELECT", "PERFORM")
+    steps = f"RAISE NOTICE 'one'; PERFORM pg_sleep(0.6); RAISE NOTICE 'two 日本'; {wait}"
+    for statement, position in ((do(steps), ""), (["SELECT", do(steps)], "statement 2 of 2\n")):
+        live.put_sql("long", statement)
+        with gate(live):
+            firing = live.fire("long")
+            [backend] = wait_for(lambda: blocked(live))
+            expected = f"backend pid {backend.pid}\n{position}NOTICE: two 日本"
+            wait_for(lambda id=firing, text=expected: live.firing(id).detail == text)
+        assert live.outcome(firing).detail.startswith("DO\n")
+
+
+def test_floods_of_notices_take_one_small_write_a_second(db, start):
+    db.rows(
+        """CREATE TABLE notes (at timestamptz, job_name text, size integer);
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            INSERT INTO public.notes VALUES (now(), new.job_name, octet_length(new.detail));
+            RETURN NULL;
+        END $$;
+        CREATE TRIGGER note AFTER UPDATE ON scheduler.running
+            FOR EACH ROW EXECUTE FUNCTION note()"""
+    )
+    start(db)
+    flood = do(
+        "WHILE clock_timestamp() < now() + '4 s' LOOP"
+        " RAISE NOTICE '% %', clock_timestamp(), repeat('é', 999);"
+        " PERFORM pg_sleep(0.001); END LOOP"
+    )
+    for name in "abc":
+        db.put_sql(name, flood)
+    records = [db.outcome(firing) for firing in [db.fire(name) for name in "abc"]]
+    lasted = max(r.ended_at for r in records) - min(r.started_at for r in records)
+    cycles, size = db.rows("SELECT count(DISTINCT at), max(size) FROM notes")[0]
+    assert 1 < cycles <= len(records) + 2 * (lasted.seconds + 1) and 400 < size < 600
+    most = db.value("SELECT count(*) FROM notes GROUP BY job_name ORDER BY 1 DESC")
+    assert most <= lasted.seconds + 3
 
 
 def test_a_timeout_cancels_even_with_statement_timeout_off(live):
