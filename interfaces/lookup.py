@@ -47,6 +47,13 @@ def select_names(jobs: JobStore, words: list[str], outcome: str = "") -> list[st
     return sorted(names)
 
 
+def require_all(jobs: JobStore, names: list[str], outcome: str) -> None:
+    """As `select_names`, where no word is a pattern."""
+    if missing := jobs.missing(names):
+        faults = [no_such_job(jobs, name) for name in missing[:_FAULTS_LISTED]]
+        raise Faults(faults, outcome if len(names) > 1 else "")
+
+
 def existing_job(jobs: JobStore, name: str) -> StoredJob:
     job = jobs.find(name)
     if job is None:

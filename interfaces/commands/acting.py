@@ -7,14 +7,16 @@ from interfaces.commands.command import Args, Commands, add_command, count
 from interfaces.commands.connection import connect, poll
 from interfaces.commands.status import NO_DAEMON
 from interfaces.commands.times import in_zone, occurrences_between, parse_period
-from interfaces.lookup import existing_job, no_such_job, require_known
-from jobs.errors import BadInput, Faults
+from interfaces.lookup import existing_job, require_all, require_known, select_names
+from jobs.errors import QUOTED_NAME, BadInput
+from jobs.selection import Selection, is_pattern
 from scheduler import Schedule
 from sql.store.database import Database
 from sql.store.firings import FiringRecord
 from sql.store.jobs import JobStore, StoredJob
 
-_MISSING_LISTED = 10
+_NAMES_LISTED = 20
+_UNCHANGED = "Nothing changed."
 _OUTCOME_POLL_SECONDS = 0.05
 
 
@@ -23,8 +25,10 @@ def register(commands: Commands) -> None:
         ("pause", pause, "stop jobs from firing on their schedules"),
         ("resume", resume, "let paused jobs fire again, from their next occurrence"),
     ):
-        parser = add_command(commands, name, run, summary, f"scheduler {name} reindex rollup")
-        parser.add_argument("words", metavar="NAME", nargs="+")
+        parser = add_command(commands, name, run, summary, f"scheduler {name} reindex 'billing/*'")
+        parser.add_argument(
+            "words", metavar="PATTERN", nargs="+", help="a job's name, or a pattern"
+        )
 
     parser = add_command(
         commands,
@@ -73,33 +77,36 @@ def resume(args: Args) -> None:
 
 def remove(args: Args) -> None:
     with connect(args) as db:
-        names = _named(db.jobs, args.words)
+        names = sorted(set(db.jobs.full_names(args.words)))
         if args.if_version is not None and len(names) > 1:
             raise BadInput("is the version of one job", "name only one", field="--if-version")
+        _refuse_patterns(db.jobs, names)
         if not args.if_exists:
-            _require_all(db.jobs, names)
+            require_all(db.jobs, names, _UNCHANGED)
         removed = db.jobs.remove(names, if_version=args.if_version, if_exists=args.if_exists)
-    output.say(f"Removed {', '.join(removed)}." if removed else "There was nothing to remove.")
+    output.say(f"Removed {_listed(removed)}." if removed else "There was nothing to remove.")
+
+
+def _refuse_patterns(jobs: JobStore, names: list[str]) -> None:
+    for name in filter(is_pattern, names):
+        if not jobs.has_any(Selection.of_name(name), removed_too=True):
+            raise BadInput(
+                f"no job named {name[:QUOTED_NAME]!r}, and `remove` takes no patterns",
+                "name each job; `scheduler status PATTERN` lists them",
+            )
 
 
 def _change(args: Args, change: Callable[[JobStore, list[str]], None], done: str) -> None:
-    """All of the named jobs or none."""
+    """All of the jobs or none. In order of name, so that two writers cannot deadlock."""
     with connect(args) as db:
-        names = _named(db.jobs, args.words)
-        _require_all(db.jobs, names)
+        names = select_names(db.jobs, args.words, _UNCHANGED)
         change(db.jobs, names)
-    output.say(f"{done} {', '.join(names)}.")
+    output.say(f"{done} {_listed(names)}.")
 
 
-def _named(jobs: JobStore, words: list[str]) -> list[str]:
-    """In order of name, so that two writers cannot deadlock."""
-    return sorted(set(jobs.full_names(words)))
-
-
-def _require_all(jobs: JobStore, names: list[str]) -> None:
-    if missing := jobs.missing(names):
-        faults = [no_such_job(jobs, name) for name in missing[:_MISSING_LISTED]]
-        raise Faults(faults, "Nothing changed." if len(names) > 1 else "")
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_LISTED
+    return ", ".join(names[:_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def fire(args: Args) -> int:

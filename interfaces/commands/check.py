@@ -9,10 +9,11 @@ import psycopg
 
 import sql
 from interfaces.commands import output
-from interfaces.commands.command import Args, Commands, add_command, database_url
+from interfaces.commands.command import Args, Commands, add_command, add_pattern, database_url
 from interfaces.commands.connection import require_schema
 from interfaces.commands.output import counted
 from interfaces.commands.times import span
+from interfaces.lookup import select_jobs
 from jobs.durations import parse_duration
 from jobs.errors import BadInput, Explained
 from jobs.text import one_line
@@ -27,6 +28,7 @@ from sql.store.health import (
     OverdueJob,
     WarnedJob,
 )
+from sql.store.jobs import JobStore
 
 VERDICTS = OK, WARNING, CRITICAL = "OK", "WARNING", "CRITICAL"  # in the order of their exit codes
 _LISTED_JOBS = 10  # of each kind of problem
@@ -49,6 +51,7 @@ def register(commands: Commands) -> None:
         "scheduler check --overdue 5m",
         json=True,
     )
+    add_pattern(parser)
     parser.add_argument(
         "--overdue", metavar="TIME", help="how long a due job may wait to start; default 1m"
     )
@@ -89,7 +92,8 @@ def _read_health(args: Args) -> Health:
         client = Client(conn)
         with client.time_limit(_TIME_LIMIT_SECONDS):
             require_schema(schema.installed(conn))
-            return HealthStore(client).read(listed=_LISTED_JOBS, overdue_seconds=overdue)
+            jobs = select_jobs(JobStore(client), args.pattern)
+            return HealthStore(client).read(jobs, listed=_LISTED_JOBS, overdue_seconds=overdue)
 
 
 def _explained(kind: str, error: BadInput | Unusable) -> Problem:

@@ -99,6 +99,12 @@ def add_limit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", dest="limit", action="store_const", const=None, help="list all")
 
 
+def add_pattern(parser: argparse.ArgumentParser, more_help: str = "") -> None:
+    """Sets `pattern`, for `select_jobs`."""
+    help = f"only this job, or those that match: 'billing/*'{more_help}"
+    parser.add_argument("pattern", metavar="PATTERN", nargs="?", help=help)
+
+
 def add_unchecked(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--unchecked", action="store_true", help="accept an action type that has no handler here"

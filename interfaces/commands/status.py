@@ -5,10 +5,12 @@ import textwrap
 from itertools import groupby
 
 from interfaces.commands import output, records
-from interfaces.commands.command import Args, Commands, add_command, add_limit
+from interfaces.commands.command import Args, Commands, add_command, add_limit, add_pattern
 from interfaces.commands.connection import connect, poll
 from interfaces.commands.output import Styled, Text, counted
 from interfaces.commands.times import relative, when
+from interfaces.lookup import select_jobs
+from jobs.selection import Selection
 from sql.store.database import Database
 from sql.store.status import JobCounts, JobSummary, Situation
 
@@ -35,9 +37,10 @@ def register(commands: Commands) -> None:
         "status",
         status,
         "list the jobs and their last outcomes, troubled ones first",
-        "scheduler status --watch",
+        "scheduler status 'billing/*' --watch",
         json=True,
     )
+    add_pattern(parser)
     parser.add_argument("--watch", action="store_true", help="refresh every two seconds")
     add_limit(parser)
 
@@ -61,20 +64,27 @@ def painted_state(state: str) -> Styled:
 
 def status(args: Args) -> None:
     with connect(args) as db:
+        selection = select_jobs(db.jobs, args.pattern)
         if args.watch:
-            poll(args, db, lambda db: _report(args, db), every=_REFRESH_SECONDS, endless=True)
+            poll(
+                args,
+                db,
+                lambda db: _report(args, db, selection),
+                every=_REFRESH_SECONDS,
+                endless=True,
+            )
         else:
-            _report(args, db)
+            _report(args, db, selection)
 
 
-def _report(args: Args, db: Database) -> None:
+def _report(args: Args, db: Database, selection: Selection) -> None:
     redraw = args.watch and output.is_terminal() and not args.json
     limit = args.limit
     if redraw:
         room = max(1, shutil.get_terminal_size().lines - _LINES_AROUND_TABLE)
         limit = min(limit or room, room)
-    situation, counts = db.status.situation(), db.status.counts()
-    jobs = db.status.summaries(limit=limit, outcomes=_OUTCOMES_SHOWN)
+    situation, counts = db.status.situation(selection), db.status.counts(selection)
+    jobs = db.status.summaries(selection, limit=limit, outcomes=_OUTCOMES_SHOWN)
     if redraw:
         output.clear()
     if args.json:

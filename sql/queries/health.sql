@@ -5,9 +5,10 @@
 -- "overdue" is the seconds that a job may wait, and "listed" how many to name.
 WITH waiting AS MATERIALIZED (
     SELECT name, state, invalid_reason, waiting_from FROM scheduler.job_status
-    WHERE state = 'invalid'
-       OR state IN ('active', 'pending', 'waiting') AND waiting_from < now() - make_interval(secs => %(overdue)s)
-          AND (SELECT frozen_at IS NULL FROM scheduler.overview)
+    WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s)
+      AND (state = 'invalid'
+           OR state IN ('active', 'pending', 'waiting') AND waiting_from < now() - make_interval(secs => %(overdue)s)
+              AND (SELECT frozen_at IS NULL FROM scheduler.overview))
 ), invalid AS (
     SELECT name, invalid_reason AS reason FROM waiting WHERE state = 'invalid'
 ), overdue AS (
@@ -16,15 +17,17 @@ WITH waiting AS MATERIALIZED (
           UNION ALL
           SELECT job_name, requested_at FROM scheduler.fire_requests
           WHERE requested_at < now() - make_interval(secs => %(overdue)s)
+            AND scheduler.is_selected(job_name, %(first)s, %(last)s, %(regex)s)
             AND NOT fire_requests.waiting) AS late (name, since)
     GROUP BY name
 ), failing AS (
     -- An invalid job's firing has failed too, but it is one problem.
-    SELECT name FROM scheduler.troubled_jobs EXCEPT SELECT name FROM invalid
+    SELECT name FROM scheduler.troubled_jobs WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s)
+    EXCEPT SELECT name FROM invalid
 ), warned AS (
-    SELECT name, warnings FROM scheduler.warned_jobs
+    SELECT name, warnings FROM scheduler.warned_jobs WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s)
 )
-SELECT (SELECT count(*) FROM scheduler.jobs) AS jobs,
+SELECT (SELECT count(*) FROM scheduler.jobs WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s)) AS jobs,
        frozen_by, date_part('epoch', now() - frozen_at) AS frozen_seconds, is_copy,
        ARRAY(SELECT json_build_object('id', id, 'host', host, 'links', links, 'draining', draining)
              FROM scheduler.daemons WHERE alive ORDER BY started_at) AS daemons,

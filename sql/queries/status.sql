@@ -2,8 +2,13 @@
 -- docs/architecture.md explains the forms that are there for the planner.
 
 -- name: situation
-SELECT frozen_at, frozen_by, is_copy, running,
-       (SELECT count(*) FROM scheduler.fire_requests) AS requested,
+SELECT frozen_at, frozen_by, is_copy,
+       CASE WHEN %(every_job)s THEN running
+            ELSE (SELECT count(*) FROM scheduler.firings
+                  WHERE ended_at IS NULL AND scheduler.is_selected(job_name, %(first)s, %(last)s, %(regex)s))
+       END AS running,
+       (SELECT count(*) FROM scheduler.fire_requests
+        WHERE scheduler.is_selected(job_name, %(first)s, %(last)s, %(regex)s)) AS requested,
        (SELECT count(*) FROM scheduler.daemons WHERE alive) AS daemons,
        (SELECT count(*) FROM scheduler.daemons WHERE alive AND draining) AS draining
 FROM scheduler.overview;
@@ -12,18 +17,22 @@ FROM scheduler.overview;
 SELECT date_part('epoch', now());
 
 -- name: job_counts
-SELECT (SELECT count(*) FROM scheduler.jobs) AS total,
-       (SELECT count(*) FROM scheduler.troubled_jobs) AS troubled,
-       (SELECT count(*) FROM scheduler.warned_jobs) AS warned;
+SELECT (SELECT count(*) FROM scheduler.jobs WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s)) AS total,
+       (SELECT count(*) FROM scheduler.troubled_jobs
+        WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s)) AS troubled,
+       (SELECT count(*) FROM scheduler.warned_jobs
+        WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s)) AS warned;
 
 -- name: job_states
 -- Troubled jobs first. If they fall short of the limit, "troubled" holds them all.
 WITH troubled AS MATERIALIZED (
-    SELECT name FROM scheduler.troubled_jobs ORDER BY name LIMIT %(limit)s
+    SELECT name FROM scheduler.troubled_jobs WHERE scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s)
+    ORDER BY name LIMIT %(limit)s
 ), shown AS MATERIALIZED (
     SELECT name, true AS troubled FROM troubled
     UNION ALL
-    (SELECT name, false FROM scheduler.jobs WHERE name NOT IN (TABLE troubled)
+    (SELECT name, false FROM scheduler.jobs
+     WHERE name NOT IN (TABLE troubled) AND scheduler.is_selected(name, %(first)s, %(last)s, %(regex)s)
      ORDER BY name LIMIT %(limit)s - (SELECT count(*) FROM troubled))
 )
 SELECT s.name, s.tenant, s.state, shown.troubled, s.schedule, s.timezone, s.action, s.next_at, s.running,

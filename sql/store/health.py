@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from jobs.selection import EVERY_JOB, Selection
 from sql.client import Client
 
 OVERDUE_SECONDS = 60.0  # how long a due job may wait to start, unless the caller says otherwise
@@ -74,8 +75,12 @@ class HealthStore:
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def read(self, *, listed: int, overdue_seconds: float = OVERDUE_SECONDS) -> Health:
-        return self._client.row(_health, "health", overdue=overdue_seconds, listed=listed)
+    def read(
+        self, jobs: Selection = EVERY_JOB, *, listed: int, overdue_seconds: float = OVERDUE_SECONDS
+    ) -> Health:
+        return self._client.row(
+            _health, "health", overdue=overdue_seconds, listed=listed, **jobs._asdict()
+        )
 
     def last_successes(self, limit: int) -> list[LastSuccess]:
         return self._client.rows(LastSuccess, "last_successes", limit=limit)

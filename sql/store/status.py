@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from jobs.selection import EVERY_JOB, Selection
 from sql.client import Client, Instant
 
 
@@ -50,19 +51,24 @@ class StatusStore:
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def situation(self) -> Situation:
-        return self._client.row(Situation, "situation")
+    def situation(self, jobs: Selection = EVERY_JOB) -> Situation:
+        """It counts the firings of these jobs."""
+        return self._client.row(
+            Situation, "situation", every_job=jobs == EVERY_JOB, **jobs._asdict()
+        )
 
     def now(self) -> float:
         """By the database's clock, in seconds since the epoch."""
         return self._client.value(float, "now")
 
-    def counts(self) -> JobCounts:
-        return self._client.row(JobCounts, "job_counts")
+    def counts(self, jobs: Selection) -> JobCounts:
+        return self._client.row(JobCounts, "job_counts", **jobs._asdict())
 
-    def summaries(self, *, limit: int | None, outcomes: int) -> list[JobSummary]:
+    def summaries(self, jobs: Selection, *, limit: int | None, outcomes: int) -> list[JobSummary]:
         """Troubled jobs first, each with so many of its latest outcomes."""
-        return self._client.rows(JobSummary, "job_states", limit=limit, outcomes=outcomes)
+        return self._client.rows(
+            JobSummary, "job_states", limit=limit, outcomes=outcomes, **jobs._asdict()
+        )
 
     def of_job(self, name: str) -> JobState | None:
         return self._client.first(JobState, "job_state", name=name)
