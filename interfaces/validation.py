@@ -208,7 +208,9 @@ def _payload_faults(
     elif handler := handlers.get(action):
         kind = BadInput
         try:
-            check = handler.check_alert if is_alert(definition["schedule"]) else handler.check
+            # A schedule that is missing or unreadable has its own fault, and may be an alert's.
+            may_be_alert = definition["schedule"] is None or is_alert(definition["schedule"])
+            check = handler.check_alert if may_be_alert else handler.check
             check(payload)
             if tenant:
                 kind = NotAllowed

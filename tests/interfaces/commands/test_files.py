@@ -8,6 +8,7 @@ import pytest
 
 from interfaces.commands import jobs_file
 from jobs.errors import BadInput
+from jobs.fields import FIELDS
 from tests.support.command import in_terminal, scheduler, scheduler_json
 from tests.support.database import Database
 from tests.support.servers import wait_for
@@ -92,6 +93,16 @@ def test_every_fault_is_told_and_nothing_is_written(db):
     assert "did you mean 'timeout'?" in told
     assert '[jobs."with.dots"]' in told
     assert versions(db) == {"old": 1}
+
+
+def test_a_job_with_one_field_missing_or_of_a_wrong_type_has_that_fault_alone(db):
+    fine = {"schedule": "@daily", "action": "execute_sql", "payload": {"statement": "SELECT 1"}}
+    jobs = {f"{field} wrong": fine | {field: []} for field in FIELDS}
+    for field in fine:
+        jobs[f"{field} missing"] = {key: fine[key] for key in fine if key != field}
+    told = scheduler(db, "apply", "-", input=json.dumps({"jobs": jobs}), code=2).stderr
+    for name, line in zip(jobs, told.splitlines()[:-1], strict=True):
+        assert f"job '{name}': {name.split()[0]}: " in line
 
 
 def test_a_refusal_while_writing_undoes_the_earlier_batches(db):
