@@ -24,6 +24,7 @@ _MODULES = {
     "status": ("status",),
     "show": ("show",),
     "history": ("history",),
+    "timeline": ("timeline",),
     "acting": ("pause", "resume", "remove", "fire", "cancel"),
     "backfill": ("backfill",),
     "freezing": ("freeze", "thaw"),

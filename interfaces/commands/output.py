@@ -120,7 +120,7 @@ def clear() -> None:
     print("\033[H\033[J", end="")
 
 
-def _width(text: str) -> int:
+def width_of(text: str) -> int:
     if text.isascii():
         return len(text)
     wide = sum(1 for character in text if unicodedata.east_asian_width(character) in ("W", "F"))
@@ -130,7 +130,7 @@ def _width(text: str) -> int:
 
 def _head(text: str, room: int) -> str:
     head = text[:room]
-    while _width(head) > room:
+    while width_of(head) > room:
         head = head[:-1]
     return head
 
@@ -138,14 +138,14 @@ def _head(text: str, room: int) -> str:
 def _fit(parts: list[Styled], width: int, keep_end: bool) -> list[Styled]:
     """Padded or cut to exactly `width` columns."""
     whole = "".join(part.text for part in parts)
-    if (size := _width(whole)) <= width:
+    if (size := width_of(whole)) <= width:
         return [*parts, Styled(" " * (width - size))]
     end = _head(whole[::-1], width // 2)[::-1] if keep_end else ""
-    kept, room = [], width - 1 - _width(end)
+    kept, room = [], width - 1 - width_of(end)
     for text, style in parts:
         head = _head(text, room)
         kept.append(Styled(head, style))
-        room -= _width(head)
+        room -= width_of(head)
         if head != text:
             break
     return [*kept, Styled(f"…{end}" + " " * room)]
@@ -163,7 +163,7 @@ def table(
     """
     head = [Styled(heading.upper(), "bold") for heading in headings]
     cells = [dict(zip(headings, map(_parts, row), strict=True)) for row in (head, *rows)]
-    widths = {h: max(_width("".join(p.text for p in row[h])) for row in cells) for h in headings}
+    widths = {h: max(width_of("".join(p.text for p in row[h])) for row in cells) for h in headings}
     if is_terminal():
         _squeeze(widths, drop, cut)
     colour = _colour()

@@ -32,7 +32,7 @@ def register(commands: Commands) -> None:
     add_setting(parser, "--workers", "N", "statements that may run at once; default 32")
     add_setting(parser, "--drain", "TIME", "how long a stop waits for firings; default 30s")
     add_setting(parser, "--retention", "TIME", "how long firings are kept; default 30d")
-    add_setting(parser, "--listen", "[HOST:]PORT", "serve /metrics and /healthz; default off")
+    add_setting(parser, "--listen", "[HOST:]PORT", "serve the timeline, /metrics and /healthz")
     parser.add_argument(
         "--serve-nats",
         dest="SCHEDULER_SERVE_NATS",
@@ -47,7 +47,7 @@ def register(commands: Commands) -> None:
 def run(args: Args) -> NoReturn:
     # Imported here, to keep them out of every other command's start-up.
     from interfaces.host import local, systemd
-    from interfaces.web import listener, metrics
+    from interfaces.web import listener, metrics, timeline
 
     # Taken out, so that no program that a handler starts speaks for the service.
     manager = os.environ.pop("NOTIFY_SOCKET", "")
@@ -72,7 +72,8 @@ def run(args: Args) -> NoReturn:
             observers.append(_LocalServersWatch(servers, daemon))
         if http:
             observers.append(counts := metrics.Metrics(daemon))
-            http.start({"/metrics": counts.scrape, "/healthz": counts.health})
+            page = timeline.TimelinePage(settings.database_url)
+            http.start({"/": page.reply, "/metrics": counts.scrape, "/healthz": counts.health})
         if manager:
             observers.append(systemd.Notifier(manager))
         service = None

@@ -2,6 +2,7 @@
 
 import shutil
 import textwrap
+from collections.abc import Iterator
 from itertools import groupby
 
 from interfaces.commands import output, records
@@ -17,7 +18,7 @@ from sql.store.status import JobCounts, JobSummary, Situation
 NO_DAEMON = "No daemon is alive, so nothing fires. Start one with `scheduler run`."
 _ALL_DRAINING = "Every daemon is stopping, so jobs that are not known to be quick wait."
 _COPY = "This database is a copy, and frozen until `scheduler thaw` adopts it."
-_MARKS = {
+MARKS = {
     "succeeded": ".",
     records.WARNED: "w",
     "failed": "F",
@@ -46,16 +47,21 @@ def register(commands: Commands) -> None:
 
 
 def print_hindrances(situation: Situation) -> None:
+    for hindrance in hindrances(situation):
+        output.line(hindrance)
+
+
+def hindrances(situation: Situation) -> Iterator[Styled]:
     """Why scheduled jobs do not fire."""
     if not situation.daemons:
-        output.line(Styled(NO_DAEMON, "red"))
+        yield Styled(NO_DAEMON, "red")
     elif situation.draining == situation.daemons:
-        output.line(Styled(_ALL_DRAINING, "yellow"))
+        yield Styled(_ALL_DRAINING, "yellow")
     if situation.is_copy:
-        output.line(Styled(_COPY, "red"))
+        yield Styled(_COPY, "red")
     elif situation.frozen_at:
         since = f"{situation.frozen_by} since {when(situation.frozen_at, brief=True)}"
-        output.line(Styled(f"Frozen by {since}, until `scheduler thaw`.", "red"))
+        yield Styled(f"Frozen by {since}, until `scheduler thaw`.", "red")
 
 
 def painted_state(state: str) -> Styled:
@@ -116,7 +122,7 @@ def _print(situation: Situation, counts: JobCounts, jobs: list[JobSummary]) -> N
         cut=("job", "schedule"),
     )
     if output.is_terminal() and any(job.outcomes for job in jobs):
-        legend = "  ".join(f"{mark} {kind}" for kind, mark in _MARKS.items())
+        legend = "  ".join(f"{mark} {kind}" for kind, mark in MARKS.items())
         for line in textwrap.wrap(f"{legend}  (newest last)", shutil.get_terminal_size().columns):
             output.line(Styled(line, "dim"))
 
@@ -140,6 +146,6 @@ def _cells(job: JobSummary, *, frozen: bool) -> list[Text]:
 def _marks(job: JobSummary) -> list[Styled]:
     """A run of equal outcomes is painted in one piece."""
     return [
-        records.painted(kind, "".join(_MARKS.get(each, "?") for each in run))
+        records.painted(kind, "".join(MARKS.get(each, "?") for each in run))
         for kind, run in groupby(map(records.kind_of, job.outcomes, job.warnings))
     ]

@@ -106,12 +106,12 @@ def parse_period(field: str, text: str, zone: tzinfo, now: float) -> Period:
     return Period(first, parse_instant(field, next_day.isoformat(), zone) - 1)
 
 
-def parse_past(field: str, text: str) -> float:
+def parse_past(field: str, text: str, now: float | None = None) -> float:
     """An instant, or a duration that counts back from now."""
     if "-" in text:
         return parse_instant(field, text)
     try:
-        return time.time() - parse_duration(field, text.removesuffix("ago"))
+        return (now or time.time()) - parse_duration(field, text.removesuffix("ago"))
     except BadInput as error:
         remedy = "or give an instant such as 2030-03-01T03:00"
         if error.remedy:

@@ -2,23 +2,31 @@
 
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, NamedTuple
 
 from handlers.framework.log import log
 from handlers.framework.threads import spawn
 from jobs.durations import HOUR
 from jobs.errors import BadInput
 
-Pages = dict[str, Callable[[], tuple[int, str]]]
-
 MAX_CLIENTS = 32
 _ADDRESS = re.compile(r"(?:(?P<host>[\w.-]+):|\[(?P<ipv6>[^]]+)\]:)?(?P<port>\d{1,5})", re.ASCII)
 _HIGHEST_PORT = 65535
+_PLAIN_TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+
+
+class Reply(NamedTuple):
+    status: int
+    text: str
+    headers: Mapping[str, str] = _PLAIN_TEXT
+
+
+Pages = dict[str, Callable[[str], Reply]]  # by path; each is given the query
 
 
 class Listener(ThreadingTCPServer):
@@ -45,7 +53,7 @@ class Listener(ThreadingTCPServer):
     def start(self, pages: Pages) -> None:
         self.pages = pages
         spawn("listener", self.serve_forever, HOUR)  # it need not wake to look for a shutdown
-        log.info("serving %s on %s port %d", " and ".join(pages), *self.server_address[:2])
+        log.info("serving %s on %s port %d", ", ".join(pages), *self.server_address[:2])
 
     def process_request(self, request: Any, client_address: Any) -> None:
         """The oldest clients make way, so idle ones neither pile up nor lock a scraper out."""
@@ -72,13 +80,16 @@ class _Request(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        page = self.server.pages.get(self.path.partition("?")[0])
-        status, text = (
-            page() if page else (HTTPStatus.NOT_FOUND, f"try {' or '.join(self.server.pages)}\n")
-        )
-        body = text.encode()
-        self.send_response_only(status)
-        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        path, _, query = self.path.partition("?")
+        if page := self.server.pages.get(path):
+            reply = page(query)
+        else:
+            reply = Reply(HTTPStatus.NOT_FOUND, f"try {' or '.join(self.server.pages)}\n")
+        body = reply.text.encode()
+        self.send_response_only(reply.status)
+        for name, value in reply.headers.items():
+            self.send_header(name, value)
+        self.send_header("X-Content-Type-Options", "nosniff")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":

@@ -8,6 +8,7 @@ from time import monotonic
 
 from handlers.framework.status import LoopStatus, Observer, Phase
 from interfaces.web.job_metrics import JobMetrics
+from interfaces.web.listener import Reply
 from interfaces.web.prometheus import Sample, family, gauge, gauges
 from scheduler import VERSION, Daemon
 from sql.store.cycle import Outcome
@@ -59,18 +60,18 @@ class Metrics(Observer):
                 self.lateness[action].add(lateness)
                 self.duration[action].add(duration)
 
-    def health(self) -> tuple[int, str]:
+    def health(self, query: str) -> Reply:
         if self.daemon.phase is not Phase.RUNNING:
-            return HTTPStatus.SERVICE_UNAVAILABLE, "stopping\n"
+            return Reply(HTTPStatus.SERVICE_UNAVAILABLE, "stopping\n")
         if not self.status.connected:
-            return HTTPStatus.SERVICE_UNAVAILABLE, "waiting for the database\n"
+            return Reply(HTTPStatus.SERVICE_UNAVAILABLE, "waiting for the database\n")
         if monotonic() - self.turned_at > self.daemon.settings.intervals.silence:
-            return HTTPStatus.SERVICE_UNAVAILABLE, "the loop is stalled\n"
-        return HTTPStatus.OK, "ok\n"
+            return Reply(HTTPStatus.SERVICE_UNAVAILABLE, "the loop is stalled\n")
+        return Reply(HTTPStatus.OK, "ok\n")
 
-    def scrape(self) -> tuple[int, str]:
+    def scrape(self, query: str) -> Reply:
         of_jobs = self.jobs.text() if self.status.connected else None
-        return HTTPStatus.OK, "".join(self._own(of_jobs is not None)) + (of_jobs or "")
+        return Reply(HTTPStatus.OK, "".join(self._own(of_jobs is not None)) + (of_jobs or ""))
 
     def _own(self, answered: bool) -> Iterator[str]:
         yield gauges("build_info", "The daemon's version.", "version", {VERSION: 1})

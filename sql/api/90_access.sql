@@ -24,6 +24,7 @@ FROM (SELECT ARRAY[
         'scheduler.overview',
         'scheduler.start_offset',
         'scheduler.tenants',
+        'scheduler.timeline_survey',
         'scheduler.troubled_jobs',
         'scheduler.warned_jobs'
      ] AS reading, ARRAY[

@@ -14,6 +14,7 @@ from sql.store.jobs import JobStore
 from sql.store.missed import MissedStore
 from sql.store.status import StatusStore
 from sql.store.tenants import TenantStore
+from sql.store.timeline import TimelineStore
 
 
 class Database:
@@ -26,6 +27,7 @@ class Database:
         self.admin = AdminStore(self.client)
         self.groups = GroupStore(self.client)
         self.tenants = TenantStore(self.client)
+        self.timeline = TimelineStore(self.client)
 
     def __enter__(self) -> Self:
         return self

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tests.bench import bursts, neighbours, night, punctuality, scale, service, tenants
+from tests.bench import bursts, neighbours, night, punctuality, scale, service, tenants, timeline
 from tests.bench.testbed import Testbed, hardware
 
 PARTS = {
@@ -16,6 +16,7 @@ PARTS = {
     "scale": scale.large_tables,
     "tenants": tenants.bursts,
     "members": tenants.commands,
+    "timeline": timeline.periods,
     "groups": night.groups,
     "spread": night.spread,
     "requests": service.requests,

@@ -22,8 +22,11 @@ from tests.support.command import COMMAND, command_env, scheduler
 from tests.support.database import NEVER
 
 
-def grow(db, jobs, firings, name=PLAIN):
-    """To `jobs` jobs, by `firings` more firings, one in 199 failed. Straight in, to be quick."""
+def grow(db, jobs, firings, name=PLAIN, days=0, took="0"):
+    """To `jobs` jobs, by `firings` more firings, one in 199 failed. Straight in, to be quick.
+
+    They start evenly over the last `days`. `took` is the seconds of firing i of job n, in SQL.
+    """
     db.rows(
         f"""WITH new AS (
                INSERT INTO scheduler.job
@@ -37,13 +40,15 @@ def grow(db, jobs, firings, name=PLAIN):
     db.rows(
         f"""INSERT INTO scheduler.finished (id, scheduled_for, started_at, ended_at, job_version,
                 manual, job_name, tenant_id, action, daemon, status, error, detail)
-           SELECT nextval('scheduler.firing_id'), now(), now(), now(), 1, false, {name},
+           SELECT nextval('scheduler.firing_id'), at, at,
+                  least(now(), at + ({took}) * interval '1 second'), 1, false, {name},
                   (SELECT id FROM scheduler.tenant WHERE name = split_part({name}, '/', 1)),
                   'execute_sql', '0123456789ab',
                   CASE WHEN i %% 199 = 0 THEN 'failed' ELSE 'succeeded' END,
                   CASE WHEN i %% 199 = 0 THEN '22012: division by zero' END, 'INSERT 0 1'
-           FROM (SELECT i, i %% %s AS n FROM generate_series(1, %s) i) AS numbers""",
-        *(jobs, firings),
+           FROM (SELECT i, i %% %s AS n, now() - %s * (1 - i::float8 / %s) * interval '1 day' AS at
+                 FROM generate_series(1, %s) i) AS numbers""",
+        *(jobs, days, firings, firings),
     )
     # What autovacuum and the checkpointer would have done over the weeks that this stands for.
     db.postgres.admin("VACUUM ANALYZE", database=db.name)

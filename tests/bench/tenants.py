@@ -18,7 +18,7 @@ ALLOW = {
 }
 
 
-def _make_tenants(db, tenants):
+def make_tenants(db, tenants):
     db.rows(
         "SELECT count(scheduler.put_tenant('t' || n, %s::jsonb)) FROM generate_series(0, %s - 1) n",
         *(json.dumps(ALLOW), tenants),
@@ -29,7 +29,7 @@ def bursts(testbed):
     """The plain jobs have the same names, which no tenant owns."""
     options = {"jobs": testbed.jobs * JOBS_EACH, "name": IN_TENANTS}
     with testbed.database() as plain, testbed.database() as shared:
-        _make_tenants(shared, testbed.jobs)
+        make_tenants(shared, testbed.jobs)
         with testbed.daemon(plain), testbed.daemon(shared):
             for work, kind in list(WORK.items())[1:]:
                 before, rate = testbed.in_turn(
@@ -49,7 +49,7 @@ def bursts(testbed):
 def commands(testbed):
     firings = testbed.jobs * 500
     with testbed.database() as db:
-        _make_tenants(db, testbed.jobs)
+        make_tenants(db, testbed.jobs)
         grow(db, testbed.jobs * JOBS_EACH, firings, IN_TENANTS)
         member = make_conninfo(db.url, user=new_role(db, "member", "manage", tenant="t7"))
         for who, url in (("A member's", member), ("The owner's", db.url)):

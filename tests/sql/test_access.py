@@ -18,6 +18,7 @@ READ = {
     "last_error",
     "managed_tenants",
     "start_offset",
+    "timeline_survey",
 }
 MANAGE = {
     *("put_job", "put_group", "remove_job", "pause", "resume", "schedule", "unschedule"),

@@ -26,6 +26,8 @@ CALLS = {
     "remove_job": "scheduler.remove_job(%s, if_version => 9, if_exists => true)",
     "resume": "scheduler.resume(%s)",
     "schedule": "scheduler.schedule(%s, '@daily', 'SELECT 1')",
+    "timeline_survey": "json_array_elements(scheduler.timeline_survey(now() - interval '1 day',"
+    " now(), now() + interval '1 day', '', NULL, '^' || %s || '$', 9, 9, 9, 60, true) -> 'jobs')",
     "unschedule": "scheduler.unschedule(%s)",
     "ack": "scheduler_mq.ack(%s, 1)",
     "hide": "scheduler_mq.hide(%s, 1, '0')",

@@ -147,7 +147,7 @@ def test_idle_and_rude_clients_hold_up_nothing(db, start):
         with open(status) as lines:
             assert int(re.search(r"Threads:\s*(\d+)", lines.read())[1]) < 60
     assert site.get("/healthz", "HEAD") == (200, "")
-    assert site.get("/")[0] == 404
+    assert site.get("/nothing")[0] == 404
     assert "Traceback" not in site.daemon.log
 
 
