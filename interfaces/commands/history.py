@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from interfaces.commands import output, records
-from interfaces.commands.command import Args, Commands, add_command, add_limit
+from interfaces.commands.command import Args, Commands, add_command, add_limit, add_pattern
 from interfaces.commands.connection import connect, poll
 from interfaces.commands.output import Styled
 from interfaces.commands.times import parse_past, relative, span, stamp
 from interfaces.follower import Follower
-from interfaces.lookup import require_known
+from interfaces.lookup import select_jobs
+from jobs.errors import BadInput
 from jobs.text import one_line
 from sql.store.database import Database
 from sql.store.firings import FiringFilter, FiringRecord
@@ -36,10 +37,12 @@ def register(commands: Commands) -> None:
         "scheduler history nightly-vacuum --failed --since 7d",
         json=True,
     )
-    parser.add_argument("name", metavar="NAME", nargs="?", help="only this job, removed or not")
+    add_pattern(parser, "; removed ones too")
     parser.add_argument("--failed", action="store_true", help="only failed, unknown and skipped")
     parser.add_argument("--since", metavar="WHEN", help="running or ended since: 2h, or an instant")
-    parser.add_argument(
+    end = parser.add_mutually_exclusive_group()
+    end.add_argument("--until", metavar="WHEN", help="started by then: 1h, or an instant")
+    end.add_argument(
         "-f", "--follow", action="store_true", help="oldest first, then each firing as it ends"
     )
     add_limit(parser)
@@ -47,28 +50,28 @@ def register(commands: Commands) -> None:
 
 def history(args: Args) -> None:
     since = None if args.since is None else parse_past("since", args.since)
+    until = None if args.until is None else parse_past("until", args.until)
+    if since is not None and until is not None and until < since:
+        raise BadInput("is earlier than since", "a duration counts back from now", field="until")
     with connect(args) as db:
-        name = None
-        if args.name is not None:
-            name = db.jobs.full_name(args.name)
-            require_known(db.jobs, name)
-        only = FiringFilter(name=name, failed=args.failed)
+        only = FiringFilter(select_jobs(db.jobs, args.pattern, removed_too=True), args.failed)
         if args.follow:
             _follow(args, db, only, since)
             return
         # One more than is shown tells whether there are more.
         limit = None if args.limit is None else args.limit + 1
-        firings = db.firings.newest(only, limit=limit, since=since)
+        firings = db.firings.newest(only, limit=limit, since=since, until=until)
     shown = firings[: args.limit]
     if args.json:
         output.json([firing._asdict() for firing in shown])
     elif shown:
         drop = ["firing", "took", "started"]
-        if args.name is not None:
+        if only.jobs.name is not None:
             drop.insert(0, "job")
         output.table(_HEADINGS, map(_cells, shown), drop=drop, cut=("job", "error or detail"))
     else:
-        output.say("No such firings." if args.failed or args.since else "No firings yet.")
+        narrowed = args.failed or args.since or args.until
+        output.say("No such firings." if narrowed else "No firings yet.")
     if len(firings) > len(shown):
         output.say(f"These are the newest {len(shown)}; -n N or --all shows more.")
 

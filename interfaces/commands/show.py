@@ -17,6 +17,7 @@ from jobs.errors import BadInput
 from jobs.fields import FIELDS, Definition, Place, written
 from jobs.payload import body_text, dumps
 from jobs.schedule import is_alert
+from jobs.selection import Selection
 from scheduler import Schedule
 from sql.store.database import Database
 from sql.store.firings import FiringFilter, FiringRecord
@@ -26,6 +27,7 @@ from sql.store.status import JobState
 _BARS = "▁▂▃▄▅▆▇█"
 _CHANGES_SHOWN = 10
 _DURATIONS_SHOWN = 40
+_WORST_AMONG = 1000  # of its latest firings
 
 
 class Change(NamedTuple):
@@ -41,6 +43,8 @@ class Report(NamedTuple):
     start_offset: float
     upcoming: list[str]  # when it will start
     durations: list[float]
+    usual: float | None
+    worst: FiringRecord | None
     running: list[FiringRecord]
     last_error: FiringRecord | None
     warned: FiringRecord | None  # its latest success, if that is recent and gave warnings
@@ -88,7 +92,7 @@ def _report(db: Database, name: str) -> Report:
             upcoming = occurrences(schedule, _started_until(status, offset), PREVIEWED, offset)
         except BadInput as error:  # no daemon has seen it yet
             status = status._replace(invalid_reason=str(error))
-    recent = db.firings.newest(FiringFilter(name), limit=_DURATIONS_SHOWN)
+    recent = db.firings.newest(FiringFilter(Selection.of_name(name)), limit=_DURATIONS_SHOWN)
     durations = [records.took(firing) for firing in reversed(recent)]
     success = next((firing for firing in recent if firing.status == "succeeded"), None)
     return Report(
@@ -97,6 +101,8 @@ def _report(db: Database, name: str) -> Report:
         start_offset=offset,
         upcoming=upcoming,
         durations=[seconds for seconds in durations if seconds is not None],
+        usual=db.firings.usual_seconds(name),
+        worst=db.firings.longest(name, among=_WORST_AMONG),
         running=db.firings.running(name),
         last_error=db.firings.last_error(name),
         warned=success if success and success.warnings else None,
@@ -160,6 +166,8 @@ def _as_json(report: Report) -> dict[str, Any]:
         "start_offset": report.start_offset,
         "next": report.upcoming,
         "durations": report.durations,
+        "usual_duration": report.usual,
+        "worst_duration": records.took(report.worst) if report.worst else None,
         "running_firings": [firing._asdict() for firing in report.running],
         "last_error": report.last_error._asdict() if report.last_error else None,
         "warned": report.warned._asdict() if report.warned else None,
@@ -195,6 +203,11 @@ def _print_firings(report: Report) -> None:
     if durations := report.durations:
         extremes = f"{span(min(durations))} to {span(max(durations))}"
         output.labelled("durations", f"{_bars(durations)}  {extremes}")
+    if report.usual is not None:
+        output.labelled("usual", span(report.usual))
+    if worst := report.worst:
+        which = f"{worst.status}, firing {worst.id}, {when(worst.started_at)}"
+        output.labelled("worst", f"{span(records.took(worst) or 0)}, {which}")
     output.labelled("last success", when(report.status.last_success_at) or "none")
     if report.warned:
         records.print_record("warned", report.warned)

@@ -88,6 +88,10 @@ BEGIN
                  WHERE g.role_name = caller::name AND g.level IN ('manage', tenants_of.level));
 END $$;
 
+-- The tenants whose records it may read. Null if it may read all.
+CREATE OR REPLACE FUNCTION scheduler.confined_to(caller text) RETURNS uuid[] LANGUAGE sql STABLE
+RETURN CASE WHEN scheduler.is_confined(caller, 'read') THEN scheduler.tenants_of(caller, 'read') END;
+
 -- Whether it may read, or manage, what has this tenant or none.
 CREATE OR REPLACE FUNCTION scheduler.reaches(caller text, level text, tenant_id uuid) RETURNS boolean
 LANGUAGE sql STABLE

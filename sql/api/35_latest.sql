@@ -14,22 +14,33 @@ CREATE OR REPLACE FUNCTION scheduler.newest_of_job(
      ORDER BY job_name DESC, id DESC LIMIT most)
 $$;
 
--- They are among the newest of the jobs that fired last.
+-- They are among the newest of the jobs that fired last. With no "tenant_ids", of any tenant or none.
+CREATE OR REPLACE FUNCTION scheduler.newest_of_jobs(
+    names text[], tenant_ids uuid[], failed_only boolean, most bigint,
+    before_id bigint DEFAULT 9223372036854775807
+) RETURNS SETOF scheduler.all_firings LANGUAGE sql STABLE AS $$
+    SELECT f.*
+    FROM (SELECT name
+          FROM unnest(names) AS name, LATERAL scheduler.newest_of_job(name, failed_only, 1, before_id) newest
+          WHERE tenant_ids IS NULL OR newest.tenant_id = ANY (tenant_ids)
+          ORDER BY newest.id DESC LIMIT most) AS recent,
+         LATERAL scheduler.newest_of_job(recent.name, failed_only, most, before_id) f
+    WHERE tenant_ids IS NULL OR f.tenant_id = ANY (tenant_ids) ORDER BY f.id DESC LIMIT most
+$$;
+
 CREATE OR REPLACE FUNCTION scheduler.newest_of_tenants(
     tenant_ids uuid[], failed_only boolean, most bigint, before_id bigint DEFAULT 9223372036854775807,
     name_regex text DEFAULT NULL
 ) RETURNS SETOF scheduler.all_firings LANGUAGE sql STABLE AS $$
     SELECT f.*
-    FROM (SELECT ever.name
+    FROM (SELECT array_agg(ever.name) AS names
           FROM scheduler.tenant t,
                LATERAL (SELECT DISTINCT v.name FROM scheduler.job_version v
                         WHERE v.name >= t.name || '/' AND v.name < t.name || '0'
-                          AND (v.name ~ name_regex) IS NOT FALSE) ever,
-               LATERAL scheduler.newest_of_job(ever.name, failed_only, 1, before_id) newest
-          WHERE t.id = ANY (tenant_ids) AND newest.tenant_id = t.id
-          ORDER BY newest.id DESC LIMIT most) AS recent,
-         LATERAL scheduler.newest_of_job(recent.name, failed_only, most, before_id) f
-    WHERE f.tenant_id = ANY (tenant_ids) ORDER BY f.id DESC LIMIT most
+                          AND (v.name ~ name_regex) IS NOT FALSE) ever
+          WHERE t.id = ANY (tenant_ids)) AS theirs,
+         LATERAL scheduler.newest_of_jobs(theirs.names, tenant_ids, failed_only, most, before_id) f
+    ORDER BY f.id DESC
 $$;
 
 -- Of one job or of all, the newest first. "failed_only": those that ended and did not succeed.
@@ -41,9 +52,7 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     wanted CONSTANT text := scheduler.meant_name(job_name, caller);
-    -- Null if it may read all.
-    own CONSTANT uuid[] := CASE WHEN scheduler.is_confined(caller, 'read')
-                                THEN scheduler.tenants_of(caller, 'read') END;
+    own CONSTANT uuid[] := scheduler.confined_to(caller);
 BEGIN
     IF wanted IS NOT NULL THEN
         -- What an earlier job of that name left is older, so it can be dropped after the limit.

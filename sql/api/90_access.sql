@@ -10,6 +10,7 @@ FROM (SELECT ARRAY[
         'scheduler.daemons',
         'scheduler.fire_requests',
         'scheduler.firings',
+        'scheduler.firings_between',
         'scheduler.full_name',
         'scheduler.glob_regex',
         'scheduler.groups',
@@ -20,12 +21,14 @@ FROM (SELECT ARRAY[
         'scheduler.jobs',
         'scheduler.last_error',
         'scheduler.latest_firings',
+        'scheduler.latest_matching',
         'scheduler.managed_tenants',
         'scheduler.overview',
         'scheduler.start_offset',
         'scheduler.tenants',
         'scheduler.timeline_survey',
         'scheduler.troubled_jobs',
+        'scheduler.usual_duration',
         'scheduler.warned_jobs'
      ] AS reading, ARRAY[
         'scheduler.cancel',

@@ -3,19 +3,32 @@
 
 -- name: newest_firings
 -- Less those that ended before "since". Reading on for more could mean reading all.
-SELECT * FROM scheduler.firings
-WHERE id = ANY (ARRAY(
-    SELECT id FROM scheduler.latest_firings(%(name)s, failed_only => %(failed)s, most => %(limit)s)
-    WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s)))
-ORDER BY id + 0 DESC;
+SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, status, error, detail,
+       daemon, manual, warnings, tenant, due_at
+FROM (SELECT * FROM scheduler.latest_firings(%(name)s, failed_only => %(failed)s, most => %(limit)s)
+      WHERE %(regex)s::text IS NULL
+      UNION ALL
+      SELECT * FROM scheduler.latest_matching(%(first)s, %(last)s, %(regex)s, %(failed)s, %(limit)s)
+      WHERE %(regex)s::text IS NOT NULL) AS newest
+WHERE %(since)s::float8 IS NULL OR coalesce(ended_at, now()) >= to_timestamp(%(since)s)
+ORDER BY id DESC;
 
--- name: firings_ended_since
--- It reads every match. The + 0 keeps the planner from walking all firings by id in search of them.
+-- name: firings_between
+SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, status, error, detail,
+       daemon, manual, warnings, tenant, due_at
+FROM scheduler.firings_between(to_timestamp(%(since)s), to_timestamp(%(until)s),
+                               %(first)s, %(last)s, %(regex)s, %(failed)s, %(limit)s);
+
+-- name: usual_duration
+SELECT scheduler.usual_duration(%(name)s);
+
+-- name: longest_firing
+-- A record that says "unknown" ended when someone gave up on it, which is no duration.
 SELECT * FROM scheduler.firings
-WHERE (ended_at >= to_timestamp(%(since)s) OR ended_at IS NULL AND now() >= to_timestamp(%(since)s))
-  AND (%(name)s::text IS NULL OR job_name = %(name)s)
-  AND (NOT %(failed)s OR status <> 'succeeded' AND status <> 'running')
-ORDER BY id + 0 DESC LIMIT %(limit)s;
+WHERE job_name = %(name)s AND id = (
+    SELECT id FROM scheduler.latest_firings(%(name)s, most => %(among)s)
+    WHERE status IN ('succeeded', 'failed') AND started_at IS NOT NULL
+    ORDER BY ended_at - started_at DESC, id DESC LIMIT 1);
 
 -- name: last_error
 SELECT * FROM scheduler.firings
@@ -52,6 +65,7 @@ SELECT pg_snapshot_xmin(pg_current_snapshot())::text::bigint AS oldest_transacti
        ARRAY(SELECT id FROM scheduler.firings WHERE ended_at IS NULL
              UNION ALL SELECT id FROM scheduler.fire_requests) AS unfinished,
        ARRAY(SELECT to_json(seen) FROM seen
-             WHERE status <> 'running' AND %(records)s AND job_name = coalesce(%(name)s, job_name)
+             WHERE status <> 'running' AND %(records)s
+               AND scheduler.is_selected(job_name, %(first)s, %(last)s, %(regex)s)
                AND (NOT %(failed)s OR status <> 'succeeded')
              ORDER BY ended_at, id) AS firings;

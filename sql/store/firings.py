@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from jobs.selection import EVERY_JOB, Selection
 from sql.client import Client, Instant
 
 
@@ -26,8 +27,11 @@ class FiringRecord(NamedTuple):
 
 
 class FiringFilter(NamedTuple):
-    name: str | None = None  # None is every job
+    jobs: Selection = EVERY_JOB
     failed: bool = False  # only what ended and did not succeed
+
+    def parameters(self) -> dict[str, Any]:
+        return {"failed": self.failed, **self.jobs._asdict()}
 
 
 class News(NamedTuple):
@@ -63,16 +67,29 @@ class FiringStore:
         return self._client.first(FiringRecord, "one_firing", name=name, id=id)
 
     def newest(
-        self, only: FiringFilter, *, limit: int | None, since: float | None = None
+        self,
+        only: FiringFilter,
+        *,
+        limit: int | None,
+        since: float | None = None,
+        until: float | None = None,
     ) -> list[FiringRecord]:
-        """By id. With `since`, those that have ended since then or still run."""
-        params = {"limit": limit, "since": since, **only._asdict()}
-        if since is None or limit is not None:
+        """Those that were under way at some time of that period. By id; with `until`, by start."""
+        params = {"limit": limit, "since": since, "until": until, **only.parameters()}
+        if until is None and (since is None or limit is not None):
             newest = self._client.rows(FiringRecord, "newest_firings", **params)
+            # Otherwise some of the newest had ended by then, and so few others match.
             if since is None or len(newest) == limit:
                 return newest
-        # All are wanted, or else some of the newest had ended by then, and so few others match.
-        return self._client.rows(FiringRecord, "firings_ended_since", **params)
+        return self._client.rows(FiringRecord, "firings_between", **params)
+
+    def usual_seconds(self, name: str) -> float | None:
+        """None if it has not succeeded yet."""
+        return self._client.value(float, "usual_duration", name=name)
+
+    def longest(self, name: str, *, among: int) -> FiringRecord | None:
+        """Among so many of its latest."""
+        return self._client.first(FiringRecord, "longest_firing", name=name, among=among)
 
     def last_error(self, name: str) -> FiringRecord | None:
         return self._client.first(FiringRecord, "last_error", name=name)
@@ -91,5 +108,10 @@ class FiringStore:
     def news(self, only: FiringFilter, *, after: int, awaited: list[int], records: bool) -> News:
         """Of the ids above `after` and those in `awaited`. Without `records`, only their ids."""
         return self._client.row(
-            _news, "firings_since", after=after, awaited=awaited, records=records, **only._asdict()
+            _news,
+            "firings_since",
+            after=after,
+            awaited=awaited,
+            records=records,
+            **only.parameters(),
         )

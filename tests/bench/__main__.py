@@ -14,6 +14,7 @@ PARTS = {
     "notice": punctuality.notice,
     "neighbours": neighbours.frequent_job,
     "scale": scale.large_tables,
+    "searches": scale.searches,
     "tenants": tenants.bursts,
     "members": tenants.commands,
     "timeline": timeline.periods,

@@ -9,6 +9,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+from psycopg.conninfo import make_conninfo
+
 from tests.bench.testbed import (
     INSERT,
     PLAIN,
@@ -20,6 +22,24 @@ from tests.bench.testbed import (
 )
 from tests.support.command import COMMAND, command_env, scheduler
 from tests.support.database import NEVER
+from tests.support.tenants import new_role, put_tenant
+
+HOURS = ["--since 1h", "--since 85h --until 84h", "--since 167h --until 166h"]
+DAYS = ["--since 24h", "--since 96h --until 72h", "--since 167h --until 143h"]
+PATTERNS = ["*", "job-7*", "*-777"]  # all jobs, a range of names, and one that no index finds
+NARROWED = ["", "--failed", *PATTERNS]
+# The target in seconds, and the command lines.
+SEARCHES = {
+    "`history` of an hour": (
+        0.5,
+        [f"history {only} {hour}" for only in NARROWED for hour in HOURS],
+    ),
+    "`history` of a day": (1, [f"history {only} {day}" for only in NARROWED for day in DAYS]),
+    **{
+        f"`{command} PATTERN`": (0.5, [f"{command} {pattern}" for pattern in PATTERNS])
+        for command in ("history", "status", "check")
+    },
+}
 
 
 def grow(db, jobs, firings, name=PLAIN, days=0, took="0"):
@@ -142,6 +162,35 @@ def _export(db, jobs):
         memory = int(subprocess.check_output(command, env=command_env(db))) / 1024
         figure = f"{time.time() - began:.2f} s in {memory:.0f} MB"
         show(f"`{shlex.join(words)}` of {jobs:,} jobs", figure, "100 MB", memory < 100)
+
+
+def searches(testbed):
+    """Periods and patterns, before and after the first member makes barriers of the views."""
+    jobs, firings = testbed.jobs * 10, testbed.jobs * 500
+    with testbed.database() as db:
+        put_tenant(db, "t", {})
+        name = "CASE WHEN n / 100 = 7 THEN 't/' ELSE '' END || 'job-' || n"
+        two_hours_now_and_then = "CASE WHEN i %% 997 = 0 THEN 7200 ELSE 0.02 END"
+        grow(db, jobs, firings, name, days=7, took=two_hours_now_and_then)
+        stored = f"with {jobs:,} jobs and {firings:,} firings"
+        _searches(db.url, stored)
+        member = make_conninfo(db.url, user=new_role(db, "member", "read", tenant="t"))
+        _searches(db.url, f"{stored}, once there is a member")
+        _searches(member, f"{stored}, as that member")
+
+
+def _searches(url, how):
+    def exit_code(line):
+        return 2 if line.startswith("check") else 0  # no daemon is alive
+
+    for what, (target, lines) in SEARCHES.items():
+        times = {
+            line: seconds(partial(scheduler, url, *line.split(), code=exit_code(line)), 3)
+            for line in lines
+        }
+        slowest = max(times, key=times.get)
+        figure = f"at most {times[slowest]:.2f} s (`{slowest}`)"
+        show(f"{what} {how}", figure, f"{target:g} s", times[slowest] < target)
 
 
 def full_queue(testbed):

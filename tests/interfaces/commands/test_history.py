@@ -5,6 +5,7 @@ import random
 from datetime import timedelta
 from itertools import product
 
+from jobs.selection import EVERY_JOB, Selection
 from sql import connect
 from sql.store.database import Database
 from sql.store.firings import FiringFilter
@@ -52,7 +53,8 @@ def test_every_filter_gives_what_a_full_search_would(db):
                 and name in (None, firing.job_name)
                 and not (failed and firing.status == "succeeded")
             ]
-            found = firings.newest(FiringFilter(name, failed), limit=limit, since=since.timestamp())
+            jobs = Selection.of_name(name) if name else EVERY_JOB
+            found = firings.newest(FiringFilter(jobs, failed), limit=limit, since=since.timestamp())
             assert [firing.id for firing in found] == expected[:limit]
 
 
