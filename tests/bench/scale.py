@@ -24,7 +24,7 @@ from tests.support.command import COMMAND, command_env, scheduler
 from tests.support.database import NEVER
 from tests.support.tenants import new_role, put_tenant
 
-HOURS = ["--since 1h", "--since 85h --until 84h", "--since 167h --until 166h"]
+HOURS = ["--since 1h", "--since 73h --until 72h", "--since 167h --until 166h"]
 DAYS = ["--since 24h", "--since 96h --until 72h", "--since 167h --until 143h"]
 PATTERNS = ["*", "job-7*", "*-777"]  # all jobs, a range of names, and one that no index finds
 NARROWED = ["", "--failed", *PATTERNS]

@@ -267,6 +267,12 @@ def test_runs(cron, roles, start):
     assert all(run.start_time <= run.end_time for run in runs[1:])
 
 
+def test_a_list_of_statements_returns_its_last_tag(cron, start):
+    start(cron)
+    cron.once("execute_sql", {"statement": ["RESET ALL", "VALUES (1), (2)"]})
+    assert cron.value("SELECT return_message FROM cron.job_run_details") == "2 rows"
+
+
 def test_the_manuals_guard_and_defaults(cron):
     cron.rows(example("pg-cron", "set_cron_defaults"))
     cron.rows(example("pg-cron", "to_regnamespace"))
