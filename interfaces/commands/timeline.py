@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from interfaces.commands import output
-from interfaces.commands.command import Args, Commands, add_command, count
+from interfaces.commands.command import Args, Commands, add_command, add_pattern, count
 from interfaces.commands.connection import connect
 from interfaces.commands.times import parse_past
 from interfaces.lookup import select_jobs
@@ -27,7 +27,7 @@ def register(commands: Commands) -> None:
         "scheduler timeline --since 8h\nscheduler timeline 'billing/*' --html night.html",
         json=True,
     )
-    parser.add_argument("pattern", metavar="PATTERN", nargs="?", help="only these jobs")
+    add_pattern(parser)
     parser.add_argument("--since", metavar="WHEN", help="8h ago, or an instant; default 24h")
     parser.add_argument("--until", metavar="WHEN", help="the same; default now")
     parser.add_argument(

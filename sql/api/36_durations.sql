@@ -1,7 +1,7 @@
 -- When firings ran, and for how long. These are private, and the planner copies the first into its caller.
 
 -- Those that were under way at some time of a period, without reading all that ended after it.
--- The minute is that of the index "finished_long".
+-- The range of durations is that of the index "finished_long".
 CREATE OR REPLACE FUNCTION scheduler.finished_between(since timestamptz, until timestamptz)
 RETURNS SETOF scheduler.finished LANGUAGE sql STABLE AS $$
     SELECT * FROM scheduler.finished
@@ -9,7 +9,7 @@ RETURNS SETOF scheduler.finished LANGUAGE sql STABLE AS $$
     UNION ALL
     SELECT * FROM scheduler.finished
     WHERE ended_at > until + interval '1 minute' AND started_at <= until
-      AND ended_at - started_at > interval '1 minute'
+      AND ended_at - started_at BETWEEN interval '1 minute' AND interval '1000 years'
 $$;
 
 -- A job's usual duration: the median of its latest 20 successes. "tenant_ids" is null for one who may read all.

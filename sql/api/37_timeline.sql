@@ -33,9 +33,7 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET jit = off SET plan_cache_mode = force_custom_plan SET work_mem = '64MB'
 SET enable_seqscan = on SET enable_mergejoin = off AS $$
 DECLARE
-    -- Null if it may read all.
-    own CONSTANT uuid[] := CASE WHEN scheduler.is_confined(caller, 'read')
-                                THEN scheduler.tenants_of(caller, 'read') END;
+    own CONSTANT uuid[] := scheduler.confined_to(caller);
     left_edge CONSTANT float8 := date_part('epoch', since);
     right_edge CONSTANT float8 := date_part('epoch', until);
     origin CONSTANT float8 := left_edge - step;  -- step -1 has the starts of what was running already

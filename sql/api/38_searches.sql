@@ -68,7 +68,7 @@ LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_custom_plan AS $$
 DECLARE
     own CONSTANT uuid[] := scheduler.confined_to(caller);
-    brief CONSTANT interval := '1 minute';
+    brief CONSTANT interval := '1 minute';  -- as in finished_between()
     by_start CONSTANT boolean := until IS NOT NULL;
     few_jobs CONSTANT integer := 2000;
     names text[];

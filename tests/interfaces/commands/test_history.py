@@ -5,6 +5,8 @@ import random
 from datetime import timedelta
 from itertools import product
 
+from psycopg.rows import scalar_row
+
 from jobs.selection import EVERY_JOB, Selection
 from sql import connect
 from sql.store.database import Database
@@ -79,3 +81,19 @@ def test_follow_prints_a_true_outcome_that_replaces_an_unknown(db):
             happen()
             expected.append(line)
         wait_for(lambda: printed() == expected)
+
+
+def test_a_period_is_found_without_reading_all_that_ended_after_it(db):
+    db.rows(
+        "INSERT INTO scheduler.finished (id, scheduled_for, started_at, ended_at, job_version,"
+        " manual, job_name, action, status)"
+        " SELECT n, at, at, at + CASE WHEN n % 997 = 0 THEN interval '2 h' ELSE '1 s' END, 1,"
+        " false, 'j', 'a', 'succeeded'"
+        " FROM generate_series(1, 200000) n, to_timestamp(n * 3) AS at;"
+        "ANALYZE scheduler.finished"
+    )
+    for start in range(50_000, 600_000, 100_000):
+        period = f"to_timestamp({start}), to_timestamp({start + 3600})"
+        explain = f"EXPLAIN (FORMAT JSON) SELECT * FROM scheduler.finished_between({period})"
+        with db.conn.cursor(row_factory=scalar_row) as cursor:
+            assert "finished_long" in str(cursor.execute(explain).fetchone())
