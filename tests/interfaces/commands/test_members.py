@@ -24,6 +24,7 @@ NAMING = {
 LISTING = {
     "status": ["--all"],
     "history": ["--all", "--since", "1h"],
+    "timeline": [],
     "check": [],
     "export": [],
     "tenant list": [],
