@@ -23,7 +23,7 @@ def under_way(db, name, statement):
         "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND wait_event IN ('PgSleep', 'advisory')"
     )
     detail = wait_for(lambda: (record := db.firing(firing)) and record.detail)
-    wait_for(lambda: db.postgres.admin(waiting, [int(detail.rpartition(" ")[2])]))
+    wait_for(lambda: db.postgres.admin(waiting, [int(detail.splitlines()[0].rpartition(" ")[2])]))
     return firing
 
 

@@ -20,7 +20,7 @@ def fire_and_cancel(db, name, purpose):
         WHILE clock_timestamp() < until LOOP
             PERFORM pg_stat_clear_snapshot();
             PERFORM pg_cancel_backend(pid) FROM pg_stat_activity
-            WHERE application_name LIKE 'scheduler % {purpose}' AND datname = current_database()
+            WHERE application_name LIKE 'scheduler% {purpose}' AND datname = current_database()
               AND state = 'active' AND clock_timestamp() - query_start > '55 ms'
               AND query ~ 'effect|send_many';
             EXIT WHEN FOUND OR EXISTS (SELECT FROM scheduler.finished WHERE id = FIRING);

@@ -47,7 +47,8 @@ def test_each_of_a_burst_sees_its_own_firing_and_nothing_of_the_one_before(db, s
         url = way == "pooled" and stack.enter_context(PgBouncer(db, pool_mode="session")).url
         start(db, url, SCHEDULER_WORKERS=1)
         records = fire_all(db)
-    assert {(record.status, record.detail) for record in records} == {("succeeded", "SET")}
+    last_tags = {(record.status, record.detail.splitlines()[0]) for record in records}
+    assert last_tags == {("succeeded", "SET")}
     seen = {row.id: row for row in db.rows("TABLE seen")}
     for record in records:
         row = seen[record.id]

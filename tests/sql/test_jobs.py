@@ -189,7 +189,8 @@ def test_a_firing_in_flight_keeps_its_version_and_outlives_its_job(live):
         live.put_sql("moving", "SELECT 1/0")
         live.rows("SELECT scheduler.remove_job('moving')")
     record = live.outcome(firing)
-    assert (record.status, record.job_version, record.detail) == ("succeeded", 1, "SHOW")
+    last_tag = record.detail.splitlines()[0]
+    assert (record.status, record.job_version, last_tag) == ("succeeded", 1, "SHOW")
     assert not live.rows("SELECT * FROM scheduler.jobs WHERE name = 'moving'")
     assert versions(live, "moving")[1].payload == {"statement": "SELECT 1/0"}
     assert live.put_sql("moving", "SELECT 2") > 2

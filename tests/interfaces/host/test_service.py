@@ -170,5 +170,5 @@ def test_the_manual_lists_every_option_with_its_variable():
     help = " ".join(scheduler(None, "run", "--help").stdout.partition("options:")[2].split())
     options = re.findall(r"(--[\w-]+) (?:(?!--).)*?\[([A-Z]+_\w+)\]", help)
     listed = re.findall(r"^\| `(\w+)` \| `(--[\w-]+)`", page("settings"), re.MULTILINE)
-    assert len(options) == 8
+    assert len(options) == 9
     assert {(variable, option) for option, variable in options} == set(listed)
