@@ -24,7 +24,7 @@ from typing import NoReturn
 import psycopg
 from croniter import CroniterBadDateError, croniter
 
-from handlers import Action, BatchHandler, Busy, Firing, Handler, registry
+from handlers import BatchHandler, Busy, Firing, Handler, SteppedAction, registry
 from handlers.framework.agenda import Agenda
 from handlers.framework.batch_runner import BatchRunner
 from handlers.framework.context import Context
@@ -45,6 +45,7 @@ from handlers.framework.messages import (
 from handlers.framework.outbox import Outbox
 from handlers.framework.runner import Runner
 from handlers.framework.settings import Settings, read_switch
+from handlers.framework.shared_thread import Move, SharedThread, Work
 from handlers.framework.status import LoopStatus, Observer, Phase
 from handlers.framework.threads import THREAD_PREFIX, Inbox, spawn
 from handlers.framework.watch import QUEUE_LIMIT, Watch
@@ -248,8 +249,8 @@ def _first_plan(group: DueGroup, schedule: Schedule) -> Plan:
 
 _WARM_UP_AHEAD = 0.25
 _SAME_OCCURRENCE = 0.5  # they are whole seconds
-# While more are queued than this allows, the workers have enough, and a later claim is larger.
-_ROOM_PER_QUEUED = 2
+# What is claimed ahead is this much work: enough to outlast a cycle, and not be handed back.
+_CLAIMED_AHEAD = QUEUE_LIMIT * 0.75
 
 
 class WorkerPool(Runner):
@@ -262,6 +263,7 @@ class WorkerPool(Runner):
         super().__init__(handler)
         self._size, self._tell_loop = size, tell_loop
         self._queue = WorkerQueue(size)
+        self._shared_thread = SharedThread()
         self._held_at = dict.fromkeys(PACES, 0)
         self._workers = 0
         self._withdrawn = 0  # each may have left a worker in its handler's `prepare` for a while
@@ -284,12 +286,13 @@ class WorkerPool(Runner):
         return {line: ceil(self._room(line) / len(moving)) for line in moving}
 
     def worth_claiming(self, line: str) -> bool:
+        """While more are queued, the workers have enough, and a later claim is larger."""
         queued = self._queue.length_for(pace_of_line(line))
-        return not self._lines.has(line) and self._room(line) > _ROOM_PER_QUEUED * queued
+        return not self._lines.has(line) and self._room(line) > queued
 
     def _room(self, line: str) -> int:
-        """One per free worker, and as many as have just finished in half the queue limit."""
-        horizon = monotonic() - QUEUE_LIMIT / 2
+        """One per free worker, and as many as have just finished."""
+        horizon = monotonic() - _CLAIMED_AHEAD
         rooms, taken = {}, -len(self._lines)
         for pace, finish_times in self._finish_times.items():
             while finish_times and finish_times[0] < horizon:
@@ -302,7 +305,7 @@ class WorkerPool(Runner):
         self._queue.put(firings)
         while self._workers < min(self._size, len(self.held) + self._withdrawn):
             self._workers += 1
-            spawn("worker", self._work)
+            spawn("worker", self._shared_thread.do, self._work())
 
     def release(self, firing: ClaimedFiring) -> None:
         self.held.discard(firing)
@@ -333,27 +336,32 @@ class WorkerPool(Runner):
             return inf
         return next_occurrence - _WARM_UP_AHEAD
 
-    def _work(self) -> None:
-        firing = self._queue.take(instead_of=None, wait=True)
-        while firing:
-            firing = self._perform(firing) or self._queue.take(instead_of=firing, wait=True)
+    def _work(self) -> Work[NoReturn]:
+        firing = None
+        while True:
+            yield Move.TO_OWN_THREAD
+            following = self._queue.take(instead_of=firing, wait=True)
+            while following:
+                firing = following
+                following = yield from self._perform(firing)
 
-    def _perform(self, firing: ClaimedFiring) -> ClaimedFiring | None:
+    def _perform(self, firing: ClaimedFiring) -> Work[ClaimedFiring | None]:
         """Returns this worker's next firing, if it has taken one."""
         following = None
         if not firing.take_up():
             return None
         try:
-            action = self.handler.prepare(Firing(firing))
+            action = yield from self.handler.prepare_in_steps(Firing(firing))
             try:
                 firing.backend_pid = action.backend_pid
                 if not firing.begin():
                     return None
-                result = action.perform()
-                if action.look_ahead and (following := self._queue.take(firing, wait=False)):
-                    action.look_ahead(following)
+                result = yield from action.perform()
+                if action.looks_ahead:
+                    following = self._queue.take(instead_of=firing, wait=False)
             finally:
-                _release(action)  # before it ends, so that its job's next meets none of its locks
+                # Before it ends, so that its job's next meets none of its locks.
+                yield from _release(action, following)
             firing.end("succeeded", None, detail_text(result))
         except BaseException as error:  # even SystemExit fails only its own firing
             if isinstance(error, Busy) and firing.state is PREPARING:
@@ -363,10 +371,9 @@ class WorkerPool(Runner):
         return following
 
 
-def _release(action: Action) -> None:
+def _release(action: SteppedAction, following: ClaimedFiring | None) -> Work[None]:
     try:
-        if action.release:
-            action.release()
+        yield from action.release(following)
     except Exception:  # it says nothing about the action, so it stays out of the record
         log.exception("a handler could not let go of what its action needed")
 

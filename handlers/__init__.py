@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from handlers.framework.context import Context
 from handlers.framework.firing import ClaimedFiring, Failed, Unknown
+from handlers.framework.shared_thread import Move, Work
 from jobs.payload import Payload, read_stored
 from jobs.reports import report_of
 from jobs.text import storable, text_of
@@ -28,6 +29,7 @@ __all__ = [
     "Firing",
     "Handler",
     "Sender",
+    "SteppedAction",
     "Unknown",
 ]
 
@@ -124,9 +126,22 @@ class Action:
 
     perform: Callable[[], object]  # as `Handler.run`
     release: Callable[[], None] | None = None  # called last, whether it was performed or not
+
+
+@dataclass(slots=True)
+class SteppedAction:
+    """As an Action, for one that yields where it would wait."""
+
+    perform: Callable[[], Work[object]]
+    # Given the firing that its worker takes next, if it looks ahead and one is queued.
+    release: Callable[[ClaimedFiring | None], Work[None]]
     backend_pid: int | None = None  # the database session that it will run in
-    # Told before `release` which firing its worker takes next, if one is queued. Must not raise.
-    look_ahead: Callable[[ClaimedFiring], None] | None = None
+    looks_ahead: bool = False
+
+
+def _in_one_step(call: Callable[[], object] | None) -> Work[Any]:
+    yield Move.TO_OWN_THREAD
+    return call() if call else None
 
 
 class Busy(Exception):
@@ -156,6 +171,14 @@ class Handler(BaseHandler):
         """
         self.check(firing.payload)
         return Action(lambda: self.run(firing))
+
+    def prepare_in_steps(self, firing: Firing) -> Work[SteppedAction]:
+        """Define this in place of `prepare` if one thread can serve many of its firings."""
+        action: Action = yield from _in_one_step(lambda: self.prepare(firing))
+        return SteppedAction(
+            perform=lambda: _in_one_step(action.perform),
+            release=lambda _: _in_one_step(action.release),
+        )
 
 
 class Sender(Protocol):

@@ -7,8 +7,9 @@ from functools import partial
 
 import psycopg
 
-from handlers import Action, Context, Failed, Firing, Handler
+from handlers import Context, Failed, Firing, Handler, SteppedAction
 from handlers.framework.firing import ClaimedFiring
+from handlers.framework.shared_thread import Move, Work
 from handlers.transport.connections import Connections
 from handlers.transport.logins import restore_settings
 from handlers.transport.statement_run import StatementRun
@@ -16,6 +17,7 @@ from handlers.transport.supply import Login, Purpose, Use
 from jobs.errors import BadInput
 from jobs.payload import Payload, body_text, dumps, read_stored, refuse_unknown, text_at
 from sql.session import Rejected, Session, deadline
+from sql.steps import Steps
 from sql.store import statements
 from sql.store.cycle import Upcoming
 from sql.store.statements import Label
@@ -30,7 +32,7 @@ _LONGEST_NAME = 63  # bytes; the server cuts a longer one
 
 
 @dataclass(slots=True)
-class Work:
+class Statements:
     texts: list[bytes]
     database: str | None
     settings: dict[str, str]
@@ -39,9 +41,9 @@ class Work:
 class ExecuteSql(Handler):
     confirms_within = 5.0
 
-    def check(self, payload: Payload) -> Work:
+    def check(self, payload: Payload) -> Statements:
         refuse_unknown(payload, _KEYS)
-        return Work(_texts(payload), _database(payload), _settings(payload))
+        return Statements(_texts(payload), _database(payload), _settings(payload))
 
     def check_allow(self, allowed: Payload) -> None:
         _role(allowed)
@@ -56,37 +58,41 @@ class ExecuteSql(Handler):
         self._purpose = Purpose("job", for_workers=True)
         self.warm_up = self._connect_ahead
 
-    def prepare(self, firing: Firing) -> Action:
+    def prepare_in_steps(self, firing: Firing) -> Work[SteppedAction]:
         work = self.check(firing.payload)
         use = self._use(work, firing.tenant, firing.allowed)
         report = None if firing.report is None else dumps(firing.report)
         label = Label(firing.id, firing.job_name, firing.scheduled_for, report)
-        following: Label | None = None
-        session = self._connections.take(use)
-
-        def look_ahead(queued: ClaimedFiring) -> None:
-            nonlocal following
-            following = Label(queued.id, queued.job_name, queued.claim.scheduled_for)
-
-        def release() -> None:
-            self._connections.give(use, session, reusable=self._reset(session, firing, following))
-
-        try:
-            if use.login:
-                self._label_and_check_login(session, label, use.login.role)
-            else:
-                statements.set_label(session, label)
-            if work.settings:
-                statements.apply_settings(session, work.settings)
-        except Exception as error:
-            release()
-            raise Failed(error if isinstance(error, Rejected) else f"never sent: {error}") from None
+        if not (session := self._connections.take_idle(use)):
+            yield Move.TO_OWN_THREAD
+            session = self._connections.take(use)
+        release = partial(self._release, use, session, firing)
+        # It is in a burst, and nothing is left to do that blocks.
+        needs_settings = work.settings or self._context.installation.is_pooled
+        if statements.has_label(session, label) and not needs_settings:
+            yield Move.TO_SHARED_THREAD
+        else:
+            yield Move.TO_OWN_THREAD
+            try:
+                self._set_up(session, use, label, work.settings)
+            except Exception as error:
+                yield from release(None)
+                problem = error if isinstance(error, Rejected) else f"never sent: {error}"
+                raise Failed(problem) from None
         # A statement can catch a cancellation, and a tenant must not keep a worker that way.
         end_session = partial(self._context.roster.have_ended, session) if use.login else None
         run = StatementRun(session, firing, work.texts, end_session)
-        return Action(run.perform, release, session.backend_pid, None if use.login else look_ahead)
+        return SteppedAction(run.perform, release, session.backend_pid, looks_ahead=not use.login)
 
-    def _use(self, work: Work, tenant: str | None, allowed: object) -> Use:
+    def _set_up(self, session: Session, use: Use, label: Label, settings: dict[str, str]) -> None:
+        if use.login:
+            self._label_and_check_login(session, label, use.login.role)
+        else:
+            statements.set_label(session, label)
+        if settings:
+            statements.apply_settings(session, settings)
+
+    def _use(self, work: Statements, tenant: str | None, allowed: object) -> Use:
         if tenant is None:
             return Use(self._purpose, work.database)
         try:
@@ -110,14 +116,18 @@ class ExecuteSql(Handler):
                 f"an administrator consents with: {rights.grant}"
             )
 
-    def _reset(self, session: Session, firing: Firing, following: Label | None) -> bool:
-        """Returns whether the session may be used again."""
+    def _release(
+        self, use: Use, session: Session, firing: Firing, following: ClaimedFiring | None
+    ) -> Steps[None]:
+        label, reusable = None, False
+        if following:
+            label = Label(following.id, following.job_name, following.claim.scheduled_for)
         with suppress(psycopg.Error):
-            statements.reset(session, trusted=firing.tenant is None, following=following)
+            yield from statements.reset(session, trusted=firing.tenant is None, following=label)
             if not firing.cancelled:
                 restore_settings(self._context, session, deadline())
-                return True
-        return False
+                reusable = True
+        self._connections.give(use, session, reusable=reusable)
 
     def _connect_ahead(self, jobs: list[Upcoming]) -> None:
         uses: Counter[Use] = Counter()

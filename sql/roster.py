@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sql.session import Session, WhileWaiting
+from sql.session import Session
+from sql.steps import WhileWaiting
 
 _ASK_WHETHER_TO_WAIT_EVERY = 0.1
 

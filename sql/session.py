@@ -9,7 +9,7 @@ import re
 import secrets
 import select
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,11 +20,8 @@ from psycopg.pq.abc import PGresult
 
 from jobs.text import RECORD_BYTES
 from sql import QUERIES, connect
+from sql.steps import Steps, Wait, WhileWaiting, complete
 
-# Called while a session waits for the server. It may raise, to give up on the connection.
-WhileWaiting = Callable[[], None]
-
-_POLL_MS = 100
 _BRIEF = 5.0  # seconds for a statement of ours that has no reason to take long
 _MARK_BITS = 31  # an advisory lock takes two integers
 _CANCEL_EVERY = 1.0
@@ -70,6 +67,10 @@ def deadline(seconds: float = _BRIEF) -> WhileWaiting:
     return while_waiting
 
 
+def no_deadline() -> None:
+    """Only keepalives bound the wait."""
+
+
 class Query:
     """One use of a named query, which is one statement and answers with one JSON value or none."""
 
@@ -81,13 +82,13 @@ class Query:
 class _Template(NamedTuple):
     """A query's text around its parameters: one more of `texts` than of `parameters`."""
 
-    texts: list[str]
+    texts: list[bytes]
     parameters: list[str]
 
     def filled(self, value: Callable[[str], bytes]) -> bytes:
-        pieces = [self.texts[0].encode()]
+        pieces = [self.texts[0]]
         for parameter, text in zip(self.parameters, self.texts[1:], strict=True):
-            pieces += value(parameter), text.encode()
+            pieces += value(parameter), text
         return b"".join(pieces)
 
     def in_order(self) -> list[str]:
@@ -98,7 +99,7 @@ class _Template(NamedTuple):
 @cache
 def _template(name: str) -> _Template:
     pieces = _PARAMETER.split(QUERIES[name])
-    return _Template([text.replace("%%", "%") for text in pieces[::2]], pieces[1::2])
+    return _Template([text.replace("%%", "%").encode() for text in pieces[::2]], pieces[1::2])
 
 
 class Session:
@@ -140,7 +141,7 @@ class Session:
     def prepare(self, names: Collection[str], while_waiting: WhileWaiting) -> None:
         """Have the server plan these queries once."""
         text = b"".join(map(_prepare_statement, names))
-        list(self.results(text, while_waiting))
+        complete(self.exchange(text, while_waiting))
         self._prepared.update(names)
 
     def ask(self, query: Query, while_waiting: WhileWaiting) -> Any:
@@ -154,29 +155,44 @@ class Session:
 
     def run(self, queries: Sequence[Query], while_waiting: WhileWaiting) -> None:
         """Run them in order, in one round trip, and give each its answer."""
-        results = self.results(b"".join(map(self._statement, queries)), while_waiting)
-        for query, result in zip(queries, results, strict=True):
+        unanswered = iter(queries)
+
+        def answer(result: PGresult) -> None:
+            query = next(unanswered)
             if result.ntuples and (value := result.get_value(0, 0)):
                 query.answer = json.loads(value.decode(self._encoding, "surrogateescape"))
 
-    def results(
-        self, text: bytes, while_waiting: WhileWaiting, *, rows: bool = True
-    ) -> Iterator[PGresult]:
-        """Send `text` as it is, and yield the result of each statement in it.
+        complete(self.exchange(b"".join(map(self._statement, queries)), while_waiting, answer))
+
+    def run_in_steps(self, queries: Sequence[Query], while_waiting: WhileWaiting) -> Steps[None]:
+        """As `run`, but with no answers."""
+        return self.exchange(b"".join(map(self._statement, queries)), while_waiting)
+
+    def exchange(
+        self,
+        text: bytes,
+        while_waiting: WhileWaiting,
+        take: Callable[[PGresult], None] | None = None,
+        *,
+        rows: bool = True,
+    ) -> Steps[None]:
+        """Send `text` as it is, and give `take` the result of each statement in it.
 
         Raises Rejected if the server answers with an error. After any other error, nobody knows
         what became of the text.
         """
-        pgconn = self.pgconn
+        pgconn, readable = self.pgconn, Wait(self.socket, select.POLLIN, while_waiting)
         pgconn.send_query(text)
         if not rows:
             pgconn.set_single_row_mode()
-        self._flush(while_waiting)
+        while pgconn.flush():
+            yield readable._replace(events=select.POLLOUT)
         failure = None
         while True:
             try:
                 while pgconn.is_busy():
-                    self._read(while_waiting)
+                    yield readable
+                    pgconn.consume_input()
             except psycopg.OperationalError:
                 if failure is None:
                     raise
@@ -190,24 +206,15 @@ class Session:
             if status == _FAILED:
                 failure = failure or result
             elif status == _COPY_OUT:
-                self._discard_copy(while_waiting)
+                yield from self._discard_copy(readable)
             elif status == _COPY_IN:
                 pgconn.put_copy_end()
-                self._flush(while_waiting)
-            else:
-                yield result
+                while pgconn.flush():
+                    yield readable._replace(events=select.POLLOUT)
+            elif take:
+                take(result)
         if failure is not None:
             raise self._error(failure)
-
-    def run_quickly(self, *queries: Query) -> None:
-        """As `run`, but with no answers, and only keepalives bound its wait.
-
-        Every statement pays for this, so it is one call: each hands the interpreter to another
-        thread.
-        """
-        result = self.pgconn.exec_(b"".join(map(self._statement, queries)))
-        if result.status == _FAILED:
-            raise self._error(result)
 
     def cancelling(
         self, cancelled: Callable[[], object], if_unheeded: Callable[[], None] | None = None
@@ -291,25 +298,14 @@ class Session:
         result.clear()  # it may be huge, and the error's traceback keeps it alive
         return error
 
-    def _discard_copy(self, while_waiting: WhileWaiting) -> None:
+    def _discard_copy(self, readable: Wait) -> Steps[None]:
         while True:
             size, _ = self.pgconn.get_copy_data(_WITHOUT_WAITING)
             if size < 0:
                 return
             if not size:
-                self._read(while_waiting)
-
-    def _read(self, while_waiting: WhileWaiting) -> None:
-        while_waiting()
-        if self._poll.poll(_POLL_MS):
-            self.pgconn.consume_input()
-
-    def _flush(self, while_waiting: WhileWaiting) -> None:
-        while self.pgconn.flush():
-            writable = select.poll()
-            writable.register(self.socket, select.POLLOUT)
-            if not writable.poll(_POLL_MS):
-                while_waiting()
+                yield readable
+                self.pgconn.consume_input()
 
 
 def _prepare_statement(name: str) -> bytes:

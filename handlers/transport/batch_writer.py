@@ -12,7 +12,8 @@ from handlers.framework.threads import spawn
 from handlers.transport.backlog import Backlog
 from handlers.transport.connections import Connections
 from handlers.transport.supply import Purpose, Use
-from sql.session import Session, WhileWaiting
+from sql.session import Session
+from sql.steps import WhileWaiting
 
 _ASK_FOR_A_SLOT_EVERY = 0.02
 

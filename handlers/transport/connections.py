@@ -13,7 +13,8 @@ from handlers.transport import logins
 from handlers.transport.logins import Shortage
 from handlers.transport.supply import RECENT, SLOW, Failure, Idle, Supply, Use
 from jobs.text import one_line
-from sql.session import Session, WhileWaiting
+from sql.session import Session
+from sql.steps import WhileWaiting
 
 _MAX_IDLE = 3.0  # DROP DATABASE waits 5 s for an idle connection
 _IDLE_IN_A_SHORTAGE = 0.05
@@ -56,6 +57,12 @@ class Connections:
             if session.is_sound():
                 return session
             self.give(use, session, reusable=False)
+
+    def take_idle(self, use: Use) -> Session | None:
+        """As `take`, if that would not wait."""
+        with self._lock:
+            idle = self._supply(use).idle
+            return idle.pop().session if idle and idle[-1].session.is_sound() else None
 
     def give(self, use: Use, session: Session, *, reusable: bool) -> None:
         now = monotonic()

@@ -9,7 +9,8 @@ from handlers import Context
 from handlers.transport.supply import Use
 from sql.connecting import CannotConnect, Refusal, without_password
 from sql.roster import Backend
-from sql.session import Session, WhileWaiting
+from sql.session import Session
+from sql.steps import WhileWaiting
 from sql.store import backends, statements
 
 # A pooler has no SQLSTATE for a shortage, but its words are always English.
@@ -58,7 +59,7 @@ def set_up(context: Context, use: Use, session: Session, while_waiting: WhileWai
 def restore_settings(context: Context, session: Session, while_waiting: WhileWaiting) -> None:
     """Those that a new or discarded session lacks behind a pooler."""
     installation = context.installation
-    if installation.options is None:
+    if installation.is_pooled:
         statements.set_up_behind_pooler(session, installation.session_settings, while_waiting)
 
 

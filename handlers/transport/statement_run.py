@@ -15,6 +15,7 @@ from handlers import Failed, Firing, Unknown
 from jobs.text import RECORD_BYTES, exception_text, storable
 from sql.session import Rejected, Session
 from sql.statement_count import first_words
+from sql.steps import Steps
 
 _LAST_NOTICES = 10
 _FIRST_WARNINGS = _LAST_WARNINGS = 5
@@ -111,14 +112,14 @@ class StatementRun:
         self._position = ""  # of the item that is being sent
         self._latest_notice = ""
 
-    def perform(self) -> str | None:
+    def perform(self) -> Steps[str | None]:
         session = self._session
         session.pgconn.notice_handler = self._on_notice
         try:
             if len(self._texts) == 1:
-                self._send(self._texts[0])
+                yield from self._send(self._texts[0])
             else:
-                self._send_list()
+                yield from self._send_list()
             if session.in_transaction():
                 raise self._failed("it left a transaction open, which was rolled back; add COMMIT")
         except (Failed, Unknown) as verdict:
@@ -133,7 +134,7 @@ class StatementRun:
             session.pgconn.notice_handler = None
         return self._detail()
 
-    def _send_list(self) -> None:
+    def _send_list(self) -> Steps[None]:
         for done, text in enumerate(self._texts):
             if done and (by := self._firing.cancelled):
                 raise self._failed(f"cancelled by {by} after statement {done}")
@@ -141,21 +142,26 @@ class StatementRun:
             self._tell_progress()
             outcome, began = "error", monotonic()
             try:
-                outcome = self._tag.decode() if self._send(text) else "empty"
+                statements = yield from self._send(text)
+                outcome = self._tag.decode() if statements else "empty"
             finally:
                 self._items.append(_Item(done + 1, outcome, monotonic() - began))
             self._position = ""
             self._has_committed |= not self._session.in_transaction()
 
-    def _send(self, text: bytes) -> int:
+    def _send(self, text: bytes) -> Steps[int]:
         """Returns how many statements the text had."""
         session, firing, completed = self._session, self._firing, 0
+
+        def take(result: PGresult) -> None:
+            nonlocal completed
+            if tag := result.command_status:
+                self._tag, completed = tag, completed + 1
+                self._has_committed |= tag == b"COMMIT"
+
         try:
             while_waiting = session.cancelling(lambda: firing.cancelled, self._end_session)
-            for result in session.results(text, while_waiting, rows=False):
-                self._tag = result.command_status or self._tag
-                self._has_committed |= self._tag == b"COMMIT"
-                completed += bool(result.command_status)
+            yield from session.exchange(text, while_waiting, take, rows=False)
         except Rejected as error:
             by = f"cancelled by {firing.cancelled}: " if firing.cancelled else ""
             if session.in_transaction() or not error.may_follow_a_commit:

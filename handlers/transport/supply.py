@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
-from sql.session import Session, WhileWaiting
+from sql.session import Session
+from sql.steps import WhileWaiting
 from sql.store.cycle import USUAL_LINE
 
 RECENT = 1.0  # how long a refusal, or a firing's wish for a connection, counts

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sql.roster import Backend
-from sql.session import Query, Rejected, Session, WhileWaiting, deadline
+from sql.session import Query, Rejected, Session, deadline
+from sql.steps import WhileWaiting
 
 
 class Unwanted(NamedTuple):

@@ -64,6 +64,10 @@ class Installation(NamedTuple):
     session_settings: dict[str, str]  # what each of the daemon's sessions is to have
     server: dict[str, str]  # libpq's parameters for the host that it has found to be the primary
 
+    @property
+    def is_pooled(self) -> bool:
+        return self.options is None
+
 
 class Pruned(NamedTuple):
     after_id: int

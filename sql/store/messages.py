@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from sql.session import Query, Session, WhileWaiting, deadline
+from sql.session import Query, Session, deadline
+from sql.steps import WhileWaiting
 
 
 @dataclass(slots=True)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from psycopg.errors import UntranslatableCharacter
 
-from sql.session import Query, Rejected, Session, WhileWaiting, deadline
+from sql.session import Query, Rejected, Session, deadline, no_deadline
+from sql.steps import Steps, WhileWaiting
 
 # Stops a statement whose daemon was killed.
 _CHECK_FOR_LOST_CLIENT = {"client_connection_check_interval": "1000"}
@@ -70,10 +71,14 @@ def set_up_behind_pooler(
     session.run([Query("apply_settings", settings=ours), session.marking()], while_waiting)
 
 
+def has_label(session: Session, label: Label) -> bool:
+    return session.labelled_for == label.firing_id and not label.report
+
+
 def set_label(session: Session, label: Label) -> None:
     """In a session of the daemon's own role. As a rule, `reset` has done it in a burst."""
-    if session.labelled_for != label.firing_id or label.report:
-        _send_label(label, lambda queries: session.run_quickly(*queries))
+    if not has_label(session, label):
+        _send_label(label, lambda queries: session.run(queries, no_deadline))
 
 
 def set_label_and_read_rights(session: Session, label: Label, daemons_role: str) -> LoginRights:
@@ -84,25 +89,23 @@ def set_label_and_read_rights(session: Session, label: Label, daemons_role: str)
     return LoginRights(**rights.answer)
 
 
-def reset(session: Session, *, trusted: bool, following: Label | None) -> None:
+def reset(session: Session, *, trusted: bool, following: Label | None) -> Steps[None]:
     """Leave nothing of its past in the session, or raise.
 
-    A statement can make this wait, so only a trusted one gets the quick way, with no time limit.
-    That way also labels it for the firing that is likely to follow, which spares a round trip.
+    A statement can make this wait, so only a trusted one has no time limit. That one is also
+    labelled for the firing that is likely to follow, which spares a round trip.
     """
     session.labelled_for = None
     if session.in_transaction():
-        session.ask(Query("rollback"), deadline())
-    if not trusted:
-        session.ask(Query("discard"), deadline())
-        return
+        yield from session.run_in_steps([Query("rollback")], deadline())
     # The text is read in whichever client_encoding the last statement has left.
-    if following and following.job_name.isascii():
+    if trusted and following and following.job_name.isascii():
         with suppress(Rejected):
-            session.run_quickly(Query("discard_in_steps"), *following.queries())
+            queries = [Query("discard_in_steps"), *following.queries()]
+            yield from session.run_in_steps(queries, no_deadline)
             session.labelled_for = following.firing_id
             return
-    session.run_quickly(Query("discard"))
+    yield from session.run_in_steps([Query("discard")], no_deadline if trusted else deadline())
 
 
 def _send_label(label: Label, send: Callable[[list[Query]], None]) -> None:
