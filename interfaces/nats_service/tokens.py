@@ -6,6 +6,7 @@ import json
 from base64 import urlsafe_b64decode
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from handlers.transport.micro import Request
@@ -49,6 +50,7 @@ def claimed_tenant(head: bytes) -> str:
         return ""
 
 
+@lru_cache(maxsize=256)  # it is read as the request comes, and again in its turn
 def read_token(head: bytes) -> Token:
     if len(head) > _LARGEST_HEAD:
         raise Untrusted(f"a request's headers may have {_LARGEST_HEAD >> 10} KiB")

@@ -24,11 +24,12 @@ BEGIN
     IF NOT FOUND THEN
         RAISE invalid_authorization_specification;
     END IF;
-    IF verb <> 'put' AND EXISTS (SELECT FROM scheduler.job
-                                 WHERE name = wanted.name AND tenant_id IS DISTINCT FROM of_tenant) THEN
-        RAISE undefined_object USING MESSAGE = format('no job named %L', wanted.name);
+    IF verb <> 'put' THEN  -- define_job() sees to this itself
+        IF EXISTS (SELECT FROM scheduler.job WHERE name = wanted.name AND tenant_id IS DISTINCT FROM of_tenant) THEN
+            RAISE undefined_object USING MESSAGE = format('no job named %L', wanted.name);
+        END IF;
     END IF;
-    PERFORM set_config('scheduler.acting_for', by_whom, true);  -- see actor()
+    by_whom := set_config('scheduler.acting_for', by_whom, true);  -- see actor()
     CASE verb
         WHEN 'put' THEN PERFORM scheduler.define_job(wanted, wanted.version, may_have_passed, current_user);
         WHEN 'remove' THEN PERFORM scheduler.remove_job(wanted.name, if_version => wanted.version);
@@ -59,8 +60,7 @@ BEGIN
             tenant_id uuid, jti_sha256 text, expires float8, by_whom text, refused boolean, verb text,
             wanted scheduler.job, may_have_passed boolean, scheduled_for float8)
     LOOP
-        SELECT NULL, NULL, NULL, NULL, NULL INTO refusal, problem, remedy, field, firing_id;
-        job := NULL;
+        refusal := NULL; problem := NULL; remedy := NULL; field := NULL; firing_id := NULL; job := NULL;
         BEGIN
             IF NOT scheduler.use_token(r.tenant_id, r.jti_sha256, r.expires, NOT r.refused) THEN
                 SELECT CASE WHEN t.carried_out THEN 'carried out before' ELSE 'refused before' END
