@@ -7,6 +7,7 @@ from operator import attrgetter
 from time import monotonic
 
 from handlers.framework.firing import PREPARING, ClaimedFiring
+from jobs.schedule import PACES
 from sql.store.cycle import USUAL_LINE
 
 _RETRY_EVERY = 0.02
@@ -27,7 +28,8 @@ class WaitingLines:
         return sum(map(len, self._lines.values()))
 
     def has(self, line: str) -> bool:
-        return line in self._lines
+        """What the usual line waits for, its jobs of every pace need."""
+        return line in self._lines or (line in PACES and USUAL_LINE in self._lines)
 
     def join(self, firing: ClaimedFiring, line: str) -> None:
         """Beyond `longest` it is handed back. The usual line needs no limit: it stops claims."""

@@ -140,3 +140,21 @@ def test_connections_that_are_slow_to_open_hold_no_worker_and_fail_in_the_end(db
         assert [db.firing(firing).status for firing in stuck] == ["running"] * 2
         for record in map(db.outcome, stuck):
             assert record.status == "failed" and "timeout expired" in record.error
+
+
+def test_frequent_jobs_stay_unclaimed_while_the_daemon_has_no_slot_for_them(db, start):
+    """Another daemon may have one, and a claimed firing's timeout is running."""
+    daemon = start(db, SCHEDULER_WORKERS=4)
+    limit_connections(db, 2)
+    db.rows(
+        "SELECT scheduler.put_job('many.' || n, '@every 2s', 'execute_sql', %s::jsonb)"
+        " FROM generate_series(1, 200) n",
+        '{"statement": "SELECT 1"}',
+    )
+    wait_for(lambda: "out of connection slots" in daemon.log)
+    waited_until = db.value("SELECT now() + interval '3 s'")
+    wait_for(lambda: db.value("SELECT now() > %s", waited_until))
+    assert 0 < count(db, "running") <= 20
+    limit_connections(db, -1)
+    served = "SELECT count(DISTINCT job_name) FROM scheduler.firings WHERE status = 'succeeded'"
+    wait_for(lambda: db.value(served) == 200)
