@@ -15,7 +15,7 @@ from handlers.framework.firing import ClaimedFiring, Failed, Unknown
 from handlers.framework.shared_thread import Move, Work
 from jobs.payload import Payload, read_stored
 from jobs.reports import report_of
-from jobs.text import storable, text_of
+from jobs.text import exception_text, storable, text_of
 from sql.store.cycle import Upcoming
 
 __all__ = [
@@ -141,7 +141,10 @@ class SteppedAction:
 
 def _in_one_step(call: Callable[[], object] | None) -> Work[Any]:
     yield Move.TO_OWN_THREAD
-    return call() if call else None
+    try:
+        return call() if call else None
+    except StopIteration as error:  # out of a generator it would come as a RuntimeError
+        raise Failed(exception_text(error)) from error
 
 
 class Busy(Exception):

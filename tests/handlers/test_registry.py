@@ -121,6 +121,8 @@ def test_what_it_returns_is_the_detail(live, result, detail):
         ({"run": "1/0"}, "failed", "ZeroDivisionError: division by zero"),
         ({"run": "sys.exit(3)"}, "failed", "SystemExit: 3"),
         ({"run": "throw(KeyboardInterrupt)"}, "failed", "KeyboardInterrupt"),
+        ({"run": "throw(GeneratorExit)"}, "failed", "GeneratorExit"),
+        ({"run": "next(iter([]))"}, "failed", "StopIteration"),
         ({"run": "throw(Mute())"}, "failed", "Mute.*"),
         ({"run": "throw(Failed('refused'))"}, "failed", "refused"),
         ({"run": "throw(Failed(OSError('no route'), 7))"}, "failed", ".*no route"),
