@@ -38,7 +38,6 @@ def forecast(plans: dict[str, JobPlan], window: Window) -> dict[str, list[Bar]]:
     now, end = window.until, window.ahead_until
     bars: dict[str, list[Bar]] = defaultdict(list)
     due: list[_Due] = []
-    # Not parse_schedule's, which belong to the loop's thread.
     occurrences = cache(_occurrences)
     for plan in plans.values():
         if plan.state not in _WILL_FIRE:
