@@ -107,11 +107,14 @@ def parse_period(field: str, text: str, zone: tzinfo, now: float) -> Period:
 
 
 def parse_past(field: str, text: str, now: float | None = None) -> float:
-    """An instant, or a duration that counts back from now."""
+    """An instant, `now`, or a duration that counts back from now."""
+    now = now or time.time()
+    if text.strip().lower() == "now":
+        return now
     if "-" in text:
         return parse_instant(field, text)
     try:
-        return (now or time.time()) - parse_duration(field, text.removesuffix("ago"))
+        return now - parse_duration(field, text.removesuffix("ago"))
     except BadInput as error:
         remedy = "or give an instant such as 2030-03-01T03:00"
         if error.remedy:

@@ -88,13 +88,15 @@ BEGIN
         SELECT least(most_bars_of_a_job, most_bars / greatest(1, count(*))) AS bars
         FROM chosen WHERE firings > most_bars / most_jobs
     ), bars AS (
-        -- A job with more firings than room has one bar for each stretch of time and kind.
+        -- A job with more firings than room has one bar for each stretch of time and kind. Its
+        -- slowest firing is kept apart, since its start and what it overlapped are told in words.
         SELECT s.name, s.kind, s.timed AND scheduler.is_slow(s.ended - s.began, c.usual) AS slow,
                min(s.began) AS start, max(s.ended) AS "end", min(s.due) AS due, count(*) AS firings,
                sum(s.ended - s.began) AS busy, max(s.ended - s.began) AS longest, max(s.id) AS firing_id
         FROM spans s JOIN chosen c USING (name)
-        GROUP BY 1, 2, 3, CASE WHEN c.firings <= (SELECT bars FROM room) THEN s.id
-                               ELSE floor((s.began - left_edge) * (SELECT bars FROM room) / (right_edge - left_edge)) END
+        GROUP BY 1, 2, 3, c.slow AND s.ended - s.began = c.longest,
+                 CASE WHEN c.firings <= (SELECT bars FROM room) THEN s.id
+                      ELSE floor((s.began - left_edge) * (SELECT bars FROM room) / (right_edge - left_edge)) END
     ), changes AS (
         -- Each start and end as one integer, which sorts fast: its time, and then 1 for a start.
         SELECT 2 * (greatest(0, began - origin) * microseconds)::bigint + 1 AS change FROM spans WHERE started

@@ -192,3 +192,33 @@ def test_patterns_and_what_a_member_sees(db, night):
 )
 def test_bad_input(db, line, said):
     assert said in scheduler(db, "timeline", *line.split(), code=2).stderr
+
+
+def test_until_may_be_now(db, night):
+    found = timeline(db, "--until", "now")
+    assert (found["total_firings"], found["ahead_until"]) == (3, found["until"])
+    assert len(scheduler_json(db, "history", "--since", "1d", "--until", "now")) == 3
+
+
+def test_a_frequent_jobs_slowest_firing_is_told_with_its_own_start_and_overlaps(db, minute):
+    db.put_sql("often", "SELECT 1", "* * * * *")
+    ran(db, "often", [minute - minutes(m) for m in range(400, 0, -1)], 0.01)
+    since, first = minute - minutes(3000), minute - minutes(599)
+    ran(db, "often", [first], 1)
+    ran(db, "often", [slowest := first + minutes(5)], 2)
+    for name, start in (("between", first + minutes(2)), ("during", slowest)):
+        db.put_sql(name, "SELECT 1")
+        ran(db, name, [start], 1)
+    (slow,) = timeline(db, "--since", str(since), "--until", str(minute))["slow"]
+    assert (instant(slow["start"]), slow["seconds"]) == (slowest, 120)
+    assert slow["overlapped"] == ["during"]
+
+
+def test_a_changed_schedule_is_expected_at_its_new_time_only(db, start, minute):
+    old, new = (minute + minutes(m) for m in (60, 120))
+    daemon = start(db)
+    db.put_sql("j", "SELECT 1", f"{old.minute} {old.hour} * * *")
+    until_state(db, "j", "active")
+    daemon.stop()
+    db.put_sql("j", "SELECT 1", f"{new.minute} {new.hour} * * *")
+    assert spans(timeline(db), "j", "expected") == [(new, new)]
