@@ -11,7 +11,7 @@ from jobs.drafts import MAY_HAVE_PASSED, read_draft
 from jobs.errors import QUOTED_NAME, BadInput, NotAllowed, suggestion
 from jobs.fields import FIELDS, TEXT, written
 from jobs.payload import DEEPEST, dumps
-from scheduler import parse_schedule
+from scheduler import Schedule, parse_schedule
 from sql.store.jobs import StoredJob
 from sql.store.service import LAST_ID, Caller, Change, JobReport, Result, ServiceStore
 
@@ -216,7 +216,8 @@ class NextOccurrences(Call):
 
     def _read(self) -> None:
         count = self._number("count", 1, _LARGEST_COUNT) or _USUAL_COUNT
-        schedule = parse_schedule(self._required("schedule"), self._text("timezone") or "UTC")
+        # Its own: a search that runs off the calendar leaves a schedule without that pattern.
+        schedule = Schedule(self._required("schedule"), self._text("timezone") or "UTC")
         self._found = preview(schedule, time.time(), count, field="count")
 
     def reply(self, store: ServiceStore, result: Result, most_bytes: int) -> Reply:
