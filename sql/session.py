@@ -185,8 +185,7 @@ class Session:
         pgconn.send_query(text)
         if not rows:
             pgconn.set_single_row_mode()
-        while pgconn.flush():
-            yield readable._replace(events=select.POLLOUT)
+        yield from self._flush(while_waiting)
         failure = None
         while True:
             try:
@@ -209,8 +208,7 @@ class Session:
                 yield from self._discard_copy(readable)
             elif status == _COPY_IN:
                 pgconn.put_copy_end()
-                while pgconn.flush():
-                    yield readable._replace(events=select.POLLOUT)
+                yield from self._flush(while_waiting)
             elif take:
                 take(result)
         if failure is not None:
@@ -297,6 +295,10 @@ class Session:
             error.context = context[:RECORD_BYTES].partition(b"\n")[0]
         result.clear()  # it may be huge, and the error's traceback keeps it alive
         return error
+
+    def _flush(self, while_waiting: WhileWaiting) -> Steps[None]:
+        while self.pgconn.flush():
+            yield Wait(self.socket, select.POLLOUT, while_waiting)
 
     def _discard_copy(self, readable: Wait) -> Steps[None]:
         while True:
