@@ -3,6 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.support.database import Database
+from tests.support.nats_client import NatsClient
 from tests.support.servers import Daemon, Nats, Postgres, wait_for
 
 
@@ -17,6 +18,12 @@ def postgres():
 def nats():
     with Nats() as server:
         yield server
+
+
+@pytest.fixture
+def client(nats):
+    with NatsClient(nats) as client:
+        yield client
 
 
 @pytest.fixture

@@ -14,12 +14,6 @@ from tests.support.service import NO_RESPONDERS, SERVING, Service, instances, re
 
 
 @pytest.fixture
-def client(nats):
-    with NatsClient(nats) as client:
-        yield client
-
-
-@pytest.fixture
 def serve(nats, client, start):
     def serve(db, **options):
         db.daemon = start(db, command=SERVING, NATS_URL=nats.url, **options)

@@ -1,13 +1,6 @@
 import pytest
 
-from tests.support.nats_client import NatsClient
 from tests.support.service import SERVING, Service
-
-
-@pytest.fixture
-def client(nats):
-    with NatsClient(nats) as client:
-        yield client
 
 
 @pytest.fixture
