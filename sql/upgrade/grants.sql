@@ -52,25 +52,33 @@ BEGIN
     -- Each role loses what its levels no longer open, and gains what they newly open. A level that
     -- was taken back gains nothing.
     FOR command IN
-        WITH opened AS (
-            SELECT g.role_id, g.level, scheduler.privileges_on(l.opens) AS privilege
-            FROM scheduler.access_grant g JOIN scheduler.upgrade_old_level l USING (level)
+        WITH old_level AS MATERIALIZED (
+            SELECT level, scheduler.privileges_on(opens) AS privilege FROM scheduler.upgrade_old_level
+        ), new_level AS MATERIALIZED (
+            SELECT level, scheduler.privileges_on(opens) AS privilege FROM scheduler.access_level
+        ), opened AS (
+            SELECT role_id, privilege FROM scheduler.access_grant JOIN old_level USING (level)
         ), opens AS (
-            SELECT g.role_id, g.level, scheduler.privileges_on(l.opens) AS privilege
-            FROM scheduler.access_grant g JOIN scheduler.access_level l USING (level)
+            SELECT role_id, privilege, level FROM scheduler.access_grant JOIN new_level USING (level)
         ), new_overload AS (
             SELECT format('EXECUTE ON ROUTINE %s', sql_name) AS privilege
             FROM scheduler.upgrade_object
             WHERE kind = 'ROUTINE' AND oid NOT IN (SELECT oid FROM scheduler.upgrade_old_object)
               AND name NOT IN (SELECT name FROM scheduler.upgrade_old_object WHERE oid = ANY (replaced))
+        ), lost AS (
+            -- NOT IN takes quadratic time once its list outgrows work_mem.
+            SELECT role_id, privilege FROM opened EXCEPT SELECT role_id, privilege FROM opens
+        ), gained AS (
+            SELECT role_id, privilege FROM opens
+            WHERE has_schema_privilege(role_id, scheduler.level_schema(level), 'USAGE')
+            EXCEPT
+            SELECT role_id, privilege FROM opened WHERE privilege NOT IN (TABLE new_overload)
         )
-        SELECT format('REVOKE %s FROM %s CASCADE', privilege, role_id::regrole) FROM opened
-        WHERE (role_id, privilege) NOT IN (SELECT role_id, privilege FROM opens)
+        SELECT format('REVOKE %s FROM %s CASCADE', privilege, string_agg(role_id::regrole::text, ', '))
+        FROM lost GROUP BY privilege
         UNION ALL
-        SELECT format('GRANT %s TO %s', privilege, role_id::regrole) FROM opens
-        WHERE ((role_id, privilege) NOT IN (SELECT role_id, privilege FROM opened)
-               OR privilege IN (SELECT privilege FROM new_overload))
-          AND has_schema_privilege(role_id, scheduler.level_schema(level), 'USAGE')
+        SELECT format('GRANT %s TO %s', privilege, string_agg(role_id::regrole::text, ', '))
+        FROM gained GROUP BY privilege
     LOOP
         EXECUTE command;
     END LOOP;

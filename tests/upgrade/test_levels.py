@@ -99,3 +99,10 @@ def test_all_that_a_level_opens_exists(db):
         "SELECT name FROM scheduler.access_level, unnest(opens) AS name"
         " WHERE NOT EXISTS (SELECT FROM scheduler.privileges_on(ARRAY[name]))"
     )
+
+
+def test_each_of_several_managers_gets_what_is_new(db, manager, upgrade):
+    others = {new_role(db, f"other_{n}") for n in range(3)}
+    for role in others:
+        db.rows("SELECT scheduler.grant_access(%s, 'manage')", role)
+    assert upgrade(db) == {manager, *others}
