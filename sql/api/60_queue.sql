@@ -153,9 +153,10 @@ BEGIN
                         WHERE m.queue = read.queue AND isfinite(m.hidden_until) AND m.hidden_until <= read_at
                         ORDER BY m.hidden_until DESC LIMIT sample);
         IF cardinality(lapsed) < sample THEN
-            walk_from := (SELECT m.id FROM scheduler_mq.message m
+            -- The key of the index "message_never_held": at, or a little before, the first of those.
+            walk_from := (SELECT m.id - m.id % 32 AS stretch FROM scheduler_mq.message m
                           WHERE m.queue = read.queue AND NOT isfinite(m.hidden_until)
-                          ORDER BY m.hidden_until, m.id LIMIT 1);
+                          ORDER BY stretch LIMIT 1);
             EXIT;
         END IF;
         EXIT WHEN EXISTS (SELECT FROM (SELECT m.hidden_until FROM scheduler_mq.message m
@@ -193,7 +194,7 @@ END $$;
 CREATE OR REPLACE FUNCTION scheduler_mq.ack(
     queue text, id bigint, deliveries integer DEFAULT NULL, caller scheduler.caller DEFAULT current_user
 ) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     IF scheduler_mq.is_hidden(queue, caller) THEN
         RETURN false;
@@ -208,7 +209,7 @@ CREATE OR REPLACE FUNCTION scheduler_mq.hide(
     queue text, id bigint, hide_for interval, deliveries integer DEFAULT NULL,
     caller scheduler.caller DEFAULT current_user
 ) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     IF (hide_for >= '0') IS NOT TRUE THEN
         RAISE invalid_parameter_value USING MESSAGE = 'hide_for must not be negative or null';

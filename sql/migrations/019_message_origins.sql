@@ -11,6 +11,8 @@ ALTER TABLE scheduler_mq.queue ADD COLUMN channel text;
 
 -- For read(): the first message that was never held, and those whose hold has lapsed. Each message is
 -- in one of the two. Being partial, neither can be planned in place of the primary key.
-CREATE INDEX message_never_held ON scheduler_mq.message (queue, hidden_until, id)
+-- Until a vacuum, each read walks past the entries of the messages taken since. Those in one stretch
+-- of ids have the same key, which PostgreSQL stores once, so that walk is short.
+CREATE INDEX message_never_held ON scheduler_mq.message (queue, (id - id % 32))
     WHERE NOT isfinite(hidden_until);
 CREATE INDEX message_holds ON scheduler_mq.message (queue, hidden_until) WHERE isfinite(hidden_until);

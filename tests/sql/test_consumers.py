@@ -229,3 +229,15 @@ def test_read_and_ack_look_at_few_of_many_messages(db, held, lapsed, analyzed):
         before = db.value(looked_at)
         assert db.rows(consume) == [(True,)] * 5
         assert 0 < db.value(looked_at) - before < 100
+
+
+def test_what_was_just_read_costs_the_next_read_few_pages(db):
+    db.rows("ALTER TABLE scheduler_mq.message SET (autovacuum_enabled = off)")
+    first = send_many(db, 20_010)[20_000]
+    read(db, "q", "1 hour", 20_000)
+    pages = "SELECT pg_stat_get_xact_blocks_fetched('scheduler_mq.message_never_held'::regclass)"
+    assert read(db, "q", most=1)[0].id == first
+    with db.conn.transaction():
+        before = db.value(pages)
+        assert read(db, "q", most=1)[0].id == first + 1
+        assert 0 < db.value(pages) - before < 40  # with an entry for each message, 100
