@@ -71,10 +71,9 @@ FROM scheduler.job_version
 WHERE (SELECT sees_all FROM scheduler.reader)
    OR tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]);
 
--- Two halves, of which one is run, so that a member's half can use the index of names.
-CREATE OR REPLACE VIEW scheduler.firings AS
-SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, status, error, detail,
-       daemon, manual, warnings, tenant, due_at
+-- Private. Two halves, of which one is run, so that a member's half can use the index of names.
+CREATE OR REPLACE VIEW scheduler.visible_firings AS
+SELECT *
 FROM (SELECT true AS for_all, * FROM scheduler.all_firings
       UNION ALL
       SELECT false, * FROM scheduler.all_firings) AS f
@@ -83,6 +82,24 @@ WHERE CASE WHEN for_all THEN (SELECT sees_all FROM scheduler.reader)
                 AND job_name >= (SELECT min(name || '/') FROM scheduler.member_tenants)
                 AND job_name < (SELECT max(name || '0') FROM scheduler.member_tenants)
                 AND tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[]) END;
+
+CREATE OR REPLACE VIEW scheduler.firings AS
+SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, status, error, detail,
+       daemon, manual, warnings, tenant, due_at
+FROM scheduler.visible_firings;
+
+-- For when it becomes a barrier. A query's ORDER BY then reaches no index, but can use the view's own
+-- order. The member's half is ordered by name first, or it would walk everyone's firings by id.
+CREATE OR REPLACE FUNCTION scheduler.order_firings() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    CREATE OR REPLACE VIEW scheduler.firings AS
+    SELECT id, job_name, job_version, action, scheduled_for, started_at, ended_at, status, error, detail,
+           daemon, manual, warnings, tenant, due_at
+    FROM ((SELECT * FROM scheduler.visible_firings WHERE for_all ORDER BY id DESC)
+          UNION ALL
+          (SELECT * FROM scheduler.visible_firings WHERE NOT for_all ORDER BY job_name)) AS f
+    ORDER BY id DESC;
+END $$;
 
 -- Subqueries, not joins: each costs only when its column is read, and only for the rows shown.
 -- What an earlier tenant or job of the same name left is not this job's.

@@ -95,6 +95,9 @@ BEGIN
           AND EXISTS (SELECT FROM scheduler.marked_roles m WHERE m.level = 'member')
         ORDER BY c.oid
     LOOP
+        IF open_view = 'scheduler.firings'::regclass THEN
+            PERFORM scheduler.order_firings();
+        END IF;
         EXECUTE format('ALTER VIEW %s SET (security_barrier = true)', open_view);
     END LOOP;
 END $$;

@@ -7,6 +7,7 @@ import pytest
 from psycopg import errors
 
 from tests.support.database import Database
+from tests.support.staging import long_history, rows_read
 from tests.support.tenants import grant, log_in, new_role, put_tenant, revoke
 
 OTHERS = ["secret", "other/secret"]
@@ -295,3 +296,16 @@ def test_a_restore_where_roles_have_other_ids_opens_no_more(estate, options):
         with log_in(copy, estate.member) as member:
             assert names(member) == ["mine/own", "mine/own2"]
             assert answer(member, "scheduler.freeze(), (SELECT %s)", "").startswith("42501")
+
+
+def test_behind_the_barrier_the_newest_firings_take_no_walk_through_history(db):
+    put_tenant(db, "mine", {"any": {}})
+    for name, firings in (("mine/quiet", 3), ("busy", 20_000)):
+        db.put(name, "any", {})
+        long_history(db, name, firings)
+    newest = "SELECT job_name, id FROM scheduler.firings ORDER BY id DESC LIMIT 2"
+    with log_in(db, new_role(db, "member", "read", tenant="mine")) as member:
+        for conn, name, last in ((db.conn, "busy", 20_003), (member, "mine/quiet", 3)):
+            rows, read = rows_read(conn, newest, "scheduler.finished")
+            assert rows == [(name, last), (name, last - 1)]
+            assert 0 < read < 100

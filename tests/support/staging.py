@@ -87,3 +87,27 @@ def until_state(db, name, state):
 def prompt(db):
     """Returns once the daemon has had a turn at all that is due by now."""
     assert db.once("no_such_action", {}, name="prompt").status == "failed"
+
+
+def rows_read(conn, statement, table):
+    """The statement's rows, and how many of the table's it took to find them."""
+    so_far = """SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables
+                WHERE relid = %s::regclass"""
+    with conn.transaction():
+        [before] = conn.execute(so_far, [table]).fetchone()
+        rows = conn.execute(statement).fetchall()
+        [after] = conn.execute(so_far, [table]).fetchone()
+    return rows, after - before
+
+
+def long_history(db, name, firings):
+    """Gives the job so many more successes, and the planner its statistics."""
+    db.rows(
+        """INSERT INTO scheduler.finished (id, scheduled_for, started_at, ended_at, job_version,
+                                          manual, job_name, tenant_id, action, daemon, status)
+           SELECT nextval('scheduler.firing_id'), now(), now(), now(), version, false, name,
+                  tenant_id, action, 'd', 'succeeded'
+           FROM scheduler.job, generate_series(1, %s) WHERE name = %s""",
+        *(firings, name),
+    )
+    db.rows("ANALYZE scheduler.finished")
