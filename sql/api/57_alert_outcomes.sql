@@ -75,8 +75,11 @@ BEGIN
                            ORDER BY f.job_name, f.id LIMIT 1) END
     )
     INSERT INTO scheduler.alert_outcome (firing_id, job_name, tenant_id, status, error, corrects, after_trouble)
-    SELECT id, job_name, tenant_id, status, scheduler.reported_error(error), corrects, after_trouble
-    FROM suspect WHERE scheduler.is_watched(job_name, tenant_id);
+    SELECT id, job_name, tenant_id, status, scheduler.reported_error(error), corrects,
+           -- The trouble of a later firing, such as a skip that this one caused, is not what came before.
+           (SELECT true FROM scheduler.trouble t
+            WHERE t.job_name = s.job_name AND NOT t.warned AND t.firing_id < s.id LIMIT 1) IS TRUE
+    FROM suspect s WHERE scheduler.is_watched(job_name, tenant_id);
     RETURN NULL;
 END $$;
 -- Triggers run in the order of their names, and this one reads "trouble" before track_inserts changes it.
@@ -112,11 +115,18 @@ CREATE OR REPLACE FUNCTION scheduler.change_entry(job_name text, firing_id bigin
 RETURNS jsonb LANGUAGE sql STABLE
 RETURN jsonb_build_object('job_name', job_name, 'firing_id', firing_id, 'status', status, 'error', error);
 
+-- Notes that alerts have dealt with this firing. Returns the greatest id of all such.
+CREATE OR REPLACE FUNCTION scheduler.advance_alerts(firing_id bigint) RETURNS bigint LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    RETURN setval('scheduler.alert_furthest', greatest(last_value, firing_id)) FROM scheduler.alert_furthest;
+END $$;
+
 -- Takes the first outcomes that were noted, and returns the changes among them, as a report lists
 -- them. The caller holds alert_turn. The statement still sees the rows that it takes, as not settled.
 --
 -- An outcome is a change if it differs from the job's previous one. But a long firing may end after
--- later ones have been judged, and the last word on a job must still be true.
+-- later ones have been judged, and the last word on a job must still be true. No search goes on
+-- past the furthest of those, or a backlog would slow each step, and so never be caught up with.
 CREATE OR REPLACE FUNCTION scheduler.judge_outcomes(most integer)
 RETURNS TABLE (tenant_id uuid, noted_at timestamptz, change jsonb) LANGUAGE plpgsql AS $$
 #variable_conflict use_column
@@ -126,6 +136,8 @@ BEGIN
         DELETE FROM scheduler.alert_outcome WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM scheduler.alert_outcome ORDER BY firing_id, noted_at LIMIT most))
         RETURNING *
+    ), furthest AS MATERIALIZED (
+        SELECT scheduler.advance_alerts(max(firing_id)) FROM taken
     ), differing AS MATERIALIZED (
         SELECT * FROM taken t
         WHERE (t.status = 'succeeded') = (t.corrects OR coalesce((
@@ -138,7 +150,7 @@ BEGIN
         SELECT * FROM differing d
         WHERE (SELECT h.troubled AND h.settled FROM scheduler.health_records h
                WHERE h.job_name <= d.job_name AND (h.job_name, h.id) > (d.job_name, d.firing_id)
-                 AND (d.status <> 'succeeded' OR h.troubled AND h.settled)
+                 AND (d.status <> 'succeeded' OR h.id > (TABLE furthest) OR h.troubled AND h.settled)
                ORDER BY h.job_name, h.id LIMIT 1) IS NOT TRUE
     ), last_word AS (
         SELECT DISTINCT ON (job_name) * FROM news ORDER BY job_name, firing_id DESC, noted_at DESC
@@ -148,15 +160,16 @@ BEGIN
         -- Trouble that is over by the time it is told, through a success that will not be judged.
         SELECT w.tenant_id, w.noted_at, w.job_name, recovery.id, 'succeeded', NULL
         FROM last_word w,
-             LATERAL (SELECT coalesce(max(id), w.firing_id) AS id FROM (
+             LATERAL (SELECT greatest(w.firing_id, (
                           SELECT h.id FROM scheduler.health_records h
-                          WHERE h.job_name <= w.job_name AND (h.job_name, h.id) > (w.job_name, w.firing_id)
-                            AND h.troubled
-                          ORDER BY h.job_name, h.id OFFSET 0) AS later) AS last_trouble,
-             LATERAL (SELECT h.id, h.settled FROM scheduler.health_records h
+                          WHERE h.job_name >= w.job_name AND (h.job_name, h.id) <= (w.job_name, (TABLE furthest))
+                            AND (h.troubled OR h.id <= w.firing_id)
+                          ORDER BY h.job_name DESC, h.id DESC LIMIT 1)) AS id OFFSET 0) AS last_trouble,
+             LATERAL (SELECT h.id, h.settled, h.troubled FROM scheduler.health_records h
                       WHERE h.job_name <= w.job_name AND (h.job_name, h.id) > (w.job_name, last_trouble.id)
                       ORDER BY h.job_name, h.id LIMIT 1) AS recovery
-        WHERE w.status <> 'succeeded' AND recovery.settled
+        WHERE w.status <> 'succeeded' AND recovery.settled AND NOT recovery.troubled
     )
-    SELECT tenant_id, noted_at, scheduler.change_entry(job_name, firing_id, status, error) FROM told;
+    SELECT tenant_id, noted_at, scheduler.change_entry(job_name, firing_id, status, error) FROM told
+    WHERE EXISTS (TABLE furthest);  -- so that it advances even if there is no news
 END $$;

@@ -139,6 +139,7 @@ DECLARE
     names CONSTANT text := scheduler.watched_names(alert.name, alert.tenant_id, alert.schedule);
     old_names CONSTANT text := CASE WHEN scheduler.is_alert(old_schedule)
                                     THEN scheduler.watched_names(alert.name, alert.tenant_id, old_schedule) END;
+    furthest bigint;
 BEGIN
     WITH watched AS MATERIALIZED (
         SELECT j.name, j.tenant_id
@@ -147,16 +148,21 @@ BEGIN
              LATERAL (SELECT name, tenant_id, schedule FROM scheduler.job WHERE name = t.job_name LIMIT 1) j
         WHERE t.job_name ~ names AND (t.job_name ~ old_names) IS NOT TRUE
           AND (alert.tenant_id IS NULL OR j.tenant_id = alert.tenant_id) AND NOT scheduler.is_alert(j.schedule)
+    ), standing AS MATERIALIZED (
+        SELECT f.job_name, f.id, f.status, f.error
+        FROM watched w,
+             LATERAL (SELECT * FROM scheduler.health_records h
+                      WHERE h.job_name BETWEEN w.name AND w.name AND h.settled
+                      ORDER BY h.job_name DESC, h.id DESC LIMIT 1) f
+        WHERE f.troubled AND f.tenant_id IS NOT DISTINCT FROM w.tenant_id
+    ), queued AS (
+        INSERT INTO scheduler.alert_changes (alert, tenant_id, since, troubled, recovered, listed, queued_at)
+        SELECT alert.name, alert.tenant_id, now(), count(*), 0, scheduler.listed_changes(array_agg(
+                   scheduler.change_entry(job_name, id, status, scheduler.reported_error(error)))), now()
+        FROM standing HAVING count(*) > 0
     )
-    INSERT INTO scheduler.alert_changes (alert, tenant_id, since, troubled, recovered, listed, queued_at)
-    SELECT alert.name, alert.tenant_id, now(), count(*), 0, scheduler.listed_changes(array_agg(
-               scheduler.change_entry(w.name, f.id, f.status, scheduler.reported_error(f.error)))), now()
-    FROM watched w,
-         LATERAL (SELECT * FROM scheduler.health_records h
-                  WHERE h.job_name BETWEEN w.name AND w.name AND h.settled
-                  ORDER BY h.job_name DESC, h.id DESC LIMIT 1) f
-    WHERE f.troubled AND f.tenant_id IS NOT DISTINCT FROM w.tenant_id
-    HAVING count(*) > 0;
+    SELECT max(id) INTO furthest FROM standing;
+    PERFORM scheduler.advance_alerts(furthest);
 END $$;
 
 -- Makes an alert due for its queued changes. While another transaction holds it, they stay queued.
@@ -224,7 +230,9 @@ DECLARE
 BEGIN
     FOR firing IN
         SELECT * FROM scheduler.running r
-        WHERE r.job_name = alert AND r.daemon = claimed_by AND r.started_at = now()
+        WHERE r.job_name = alert AND r.daemon = claimed_by
+          -- Neither one that an earlier transaction has claimed ahead, nor one that this has annotated.
+          AND r.xmin = pg_current_xact_id()::xid AND r.started_at >= now()
     LOOP
         taken := CASE WHEN NOT firing.manual THEN scheduler.merge_changes(
             alert, firing.tenant_id, only_queued => false, for_firing => firing.id) END;

@@ -40,5 +40,8 @@ CREATE TABLE scheduler.alert_changes (
 -- For gather_changes() and "next_wakeups".
 CREATE INDEX alert_changes_queued ON scheduler.alert_changes (queued_at) WHERE queued_at IS NOT NULL;
 
+-- The greatest id of a firing that alerts have dealt with. A sequence, so that setting it waits for nobody.
+CREATE SEQUENCE scheduler.alert_furthest;
+
 -- Always empty. The daemon that holds its lock is the one that judges outcomes.
 CREATE TABLE scheduler.alert_turn (single boolean PRIMARY KEY);

@@ -5,7 +5,7 @@ import random
 import re
 from contextlib import ExitStack, closing
 from fnmatch import fnmatchcase
-from itertools import count, pairwise
+from itertools import count, cycle, islice, pairwise
 
 import psycopg
 import pytest
@@ -19,6 +19,7 @@ from tests.support.staging import transaction
 from tests.support.tenants import log_in, new_role, put_tenant
 
 TABLES = ("alert_outcome", "alert_overrun", "alert_changes")
+ROWS_READ = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
 ids = count(1000)
 
 
@@ -39,9 +40,9 @@ def record(db, jobs, status, error=None):
     )
 
 
-def step(conn):
+def step(conn, most=500):
     conn.execute("SET scheduler.direct_writes = on; SET lock_timeout = '2s'")
-    return conn.execute("SELECT scheduler.gather_changes(500, '3s', '60s')").fetchone()[0]
+    return conn.execute("SELECT scheduler.gather_changes(%s, '3s', '60s')", [most]).fetchone()[0]
 
 
 def gather(db):
@@ -164,6 +165,48 @@ def test_firings_that_end_out_of_order(db):
     assert told(db) == []
 
 
+@pytest.mark.parametrize("alert_is_new", [False, True])
+def test_a_late_recovery_does_not_take_back_later_trouble(db, alert_is_new):
+    put_many(db, "job", 1)
+    if not alert_is_new:
+        put_alert(db)
+    for firing in range(1, 5):
+        claim(db, firing, "job1")
+    for firing, status in {1: "failed", 3: "succeeded", 4: "failed"}.items():
+        finish(db.conn, firing, status)
+    put_alert(db)
+    assert told(db)[-1] == "job1 failed"
+    finish(db.conn, 2, "succeeded")
+    assert told(db) == []
+
+
+def test_trouble_that_was_no_news_still_outweighs_a_late_recovery(db):
+    put_many(db, "job", 1)
+    put_alert(db)
+    for firing in range(1, 5):
+        claim(db, firing, "job1")
+    finish(db.conn, 1, "failed")
+    assert told(db) == ["job1 failed"]
+    finish(db.conn, 4, "failed")
+    assert told(db) == []
+    finish(db.conn, 2, "succeeded")
+    finish(db.conn, 3, "succeeded")
+    assert told(db) == []
+
+
+@pytest.mark.parametrize(
+    ("end", "news"), [("failed", ["job1 failed"]), ("succeeded", ["job1 skipped"])]
+)
+def test_a_jobs_first_firing_ends_before_the_skip_that_it_caused_is_judged(db, end, news):
+    put_many(db, "job", 1)
+    put_alert(db)
+    for firing in (1, 2):
+        claim(db, firing, "job1")
+    finish(db.conn, 2, "skipped")
+    finish(db.conn, 1, end)
+    assert told(db) == news
+
+
 @pytest.mark.parametrize("judged_between", [False, True])
 @pytest.mark.parametrize("order", [(2, 3), (3, 2)])
 def test_two_successes_are_one_recovery(db, order, judged_between):
@@ -208,6 +251,8 @@ def test_the_last_word_on_a_job_is_true_however_daemons_interleave(db, seed):
                 ending = running.pop(chance.randrange(len(running)))
                 finish(chance.choice(daemons), ending, chance.choice(["failed", "succeeded"]))
             chance.choice(daemons).execute("COMMIT; BEGIN")
+            if chance.random() < 0.5:
+                step(db.conn, most=chance.randint(1, 3))
             if chance.random() < 0.5:
                 heard += [change.endswith("failed") for change in told(db)[-1:]]
                 troubled = bool(db.rows("TABLE scheduler.troubled_jobs"))
@@ -257,13 +302,26 @@ def test_one_failure_reads_no_other_tenants_alert(db):
     )
     put_many(db, "t7/job", 1)
     db.rows("SET enable_seqscan = off; SET enable_bitmapscan = off")  # as in the loop
-    read = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
     with db.conn.transaction():
-        before = db.value(read)
+        before = db.value(ROWS_READ)
         record(db, "t7/job1", "failed")
         gather(db)
-        assert db.value(read) - before < 50
+        assert db.value(ROWS_READ) - before < 50
     assert db.rows("SELECT alert FROM scheduler.alert_changes") == [("t7/alert",)]
+
+
+@pytest.mark.parametrize("later", [["failed", "succeeded"], ["succeeded"], ["failed"]])
+def test_a_step_reads_no_more_for_the_backlog_behind_it(db, later):
+    put_many(db, "job", 10)
+    put_alert(db)
+    for status in ["failed", "succeeded", "failed", *islice(cycle(later), 100)]:
+        record(db, "job%", status)
+    db.rows("SET enable_seqscan = off; SET enable_bitmapscan = off")  # as in the loop
+    with db.conn.transaction():
+        before = db.value(ROWS_READ)
+        step(db.conn, most=30)
+        assert db.value(ROWS_READ) - before < 400
+    assert db.rows("SELECT troubled, recovered FROM scheduler.alert_changes") == [(20, 10)]
 
 
 def test_a_members_open_transaction_holds_up_nobody_and_nothing_piles_up(db):
