@@ -67,6 +67,7 @@ from jobs.text import detail_text, storable
 from jobs.zones import clock_change, forget_zones, parse_zone, passes, wall_time
 from sql import Unusable
 from sql.clock import Clock, Intervals
+from sql.foresight import Foresight
 from sql.housekeeping import Housekeeping
 from sql.session import Rejected
 from sql.store.cycle import (
@@ -249,8 +250,8 @@ def _first_plan(group: DueGroup, schedule: Schedule) -> Plan:
 
 _WARM_UP_AHEAD = 0.25
 _SAME_OCCURRENCE = 0.5  # they are whole seconds
-# What is claimed ahead is this much work: enough to outlast a cycle, and not be handed back.
-_CLAIMED_AHEAD = QUEUE_LIMIT * 0.75
+# The queue is to hold this much work: enough to outlast a cycle, and not be handed back.
+_QUEUED_WORK = QUEUE_LIMIT * 0.75
 
 
 class WorkerPool(Runner):
@@ -267,7 +268,9 @@ class WorkerPool(Runner):
         self._held_at = dict.fromkeys(PACES, 0)
         self._workers = 0
         self._withdrawn = 0  # each may have left a worker in its handler's `prepare` for a while
-        self._finish_times: dict[Pace, deque[float]] = {pace: deque(maxlen=BATCH) for pace in PACES}
+        # Two batches: the next is claimed while the workers have one.
+        self._finish_times = {pace: deque[float](maxlen=2 * BATCH) for pace in PACES}
+        self._queued_work = _QUEUED_WORK
         self._warmed_up_at = -inf
         self._lines = WaitingLines(longest=size, retry=self._queue.put)
 
@@ -275,6 +278,8 @@ class WorkerPool(Runner):
         self, group: StartedGroup, clock: Clock, tell_loop: Callable[[ClaimedFiring], None]
     ) -> list[ClaimedFiring]:
         self._held_at[Pace(group.pace)] += len(group.ids)
+        # What finishes while a claim is under way is room too.
+        self._queued_work = _QUEUED_WORK + min(clock.quickest_cycle, QUEUE_LIMIT)
         return super().admit(group, clock, tell_loop)
 
     def expect(self, paces: Collection[Pace]) -> None:
@@ -292,7 +297,7 @@ class WorkerPool(Runner):
 
     def _room(self, line: str) -> int:
         """One per free worker, and as many as have just finished."""
-        horizon = monotonic() - _CLAIMED_AHEAD
+        horizon = monotonic() - self._queued_work
         rooms, taken = {}, -len(self._lines)
         for pace, finish_times in self._finish_times.items():
             while finish_times and finish_times[0] < horizon:
@@ -354,15 +359,17 @@ class WorkerPool(Runner):
             action = yield from self.handler.prepare_in_steps(Firing(firing))
             try:
                 firing.backend_pid = action.backend_pid
-                if not firing.begin():
-                    return None
-                result = yield from action.perform()
+                if firing.claim.start_from > monotonic():
+                    yield Move.TO_OWN_THREAD  # begin() will wait
+                began = firing.begin()
+                result = (yield from action.perform()) if began else None
+            finally:
                 if action.looks_ahead:
                     following = self._queue.take(instead_of=firing, wait=False)
-            finally:
                 # Before it ends, so that its job's next meets none of its locks.
                 yield from _release(action, following)
-            firing.end("succeeded", None, detail_text(result))
+            if began:
+                firing.end("succeeded", None, detail_text(result))
         except BaseException as error:  # even SystemExit fails only its own firing
             if isinstance(error, Busy) and firing.state is PREPARING:
                 self._tell_loop(MustWait(firing, error.line))
@@ -405,7 +412,10 @@ class Loop:
         runners = {action: self._runner_for(handler) for action, handler in handlers.items()}
         self._blocking = [action for action in handlers if isinstance(handlers[action], Handler)]
         self._agenda = Agenda(runners, self._clock)
-        self._housekeeping = Housekeeping(self._clock, settings.intervals, _forget_zones)
+        self._foresight = Foresight(self._clock, plan)
+        self._housekeeping = Housekeeping(
+            self._clock, settings.intervals, _forget_zones, self._foresight
+        )
         self._outbox = Outbox()
         self._zone_files = Outage("a time zone's file")
         self._phase = Phase.RUNNING  # as the main thread last told it
@@ -501,7 +511,7 @@ class Loop:
         self._read_inbox()
         changes, rooms = self._outbox.changes(self._clock.offset), self._agenda.rooms(self._phase)
         asked_at = monotonic()
-        cycle = store.open_cycle(self._heartbeat(), changes, rooms)
+        cycle = store.open_cycle(self._heartbeat(), changes, rooms, self._clock.lead)
         if cycle.unusable:
             self._tell_main(Fatal(cycle.unusable))
         plans = self._plans(cycle)
@@ -516,8 +526,10 @@ class Loop:
             self._housekeeping.gathering.request()
         self._outbox.committed(cycle, last_try=self._phase is Phase.STOPPED)
         got_any = bool(plans) or any(group.slow for group in cycle.due)
-        self._agenda.update(committed.wakeups, rooms, asked_at, got_any)
+        self._agenda.update(committed.wakeups, rooms, cycle, asked_at, got_any)
         self._start(committed.started)
+        self._foresight.expect(committed.wakeups.coming, busy=self._agenda.anything_due())
+        self._clock.cycle_took(monotonic() - asked_at)
         if cycle.cancellations:
             self._tell_main(Cancellations(cycle.cancellations))
         self._report(committed.refused + changes.outcomes)
@@ -529,7 +541,7 @@ class Loop:
         for group in cycle.due:
             try:
                 if not group.slow:
-                    plans.append(plan(group, cycle.now))
+                    plans.append(self._foresight.plan(group, cycle.claiming_for))
             except OSError as error:  # out of file descriptors, say: its jobs stay due
                 self._zone_files.began(str(error))
             if monotonic() > until:  # the rest are left for the next cycle

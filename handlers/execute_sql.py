@@ -66,10 +66,15 @@ class ExecuteSql(Handler):
         if not (session := self._connections.take_idle(use)):
             yield Move.TO_OWN_THREAD
             session = self._connections.take(use)
-        release = partial(self._release, use, session, firing)
-        # It is in a burst, and nothing is left to do that blocks.
         needs_settings = work.settings or self._context.installation.is_pooled
-        if statements.has_label(session, label) and not needs_settings:
+        in_burst = session.kept_for == firing.id and not needs_settings
+        if in_burst and statements.fits_one_trip(label, work.texts):
+            yield Move.TO_SHARED_THREAD
+            run = StatementRun(session, firing, work.texts, in_one_trip_with=label)
+            release = partial(self._release_after_one_trip, use, session, firing)
+            return SteppedAction(run.perform, release, session.backend_pid, looks_ahead=True)
+        release = partial(self._release, use, session, firing)
+        if in_burst and statements.has_label(session, label):  # nothing is left to do that blocks
             yield Move.TO_SHARED_THREAD
         else:
             yield Move.TO_OWN_THREAD
@@ -124,10 +129,20 @@ class ExecuteSql(Handler):
             label = Label(following.id, following.job_name, following.claim.scheduled_for)
         with suppress(psycopg.Error):
             yield from statements.reset(session, trusted=firing.tenant is None, following=label)
+            session.kept_for = session.labelled_for
             if not firing.cancelled:
                 restore_settings(self._context, session, deadline())
                 reusable = True
         self._connections.give(use, session, reusable=reusable)
+
+    def _release_after_one_trip(
+        self, use: Use, session: Session, firing: Firing, following: ClaimedFiring | None
+    ) -> Steps[None]:
+        if following:
+            session.kept_for = following.id
+        reusable = not session.in_pipeline() and not firing.cancelled
+        self._connections.give(use, session, reusable=reusable)
+        yield from ()
 
     def _connect_ahead(self, jobs: list[Upcoming]) -> None:
         uses: Counter[Use] = Counter()

@@ -8,6 +8,9 @@ from time import monotonic
 _STEP = 1.0
 # A job that was planned by a clock no further ahead than this simply waits for it.
 WORTH_WAITING = 30.0
+# An occurrence is claimed ahead by the round trips of a cycle and of a statement's settings, and by
+# the work between them.
+_LEAD_PER_CYCLE, _LEAD_FOR_WORK, _LONGEST_LEAD = 1.5, 0.005, 0.1
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Intervals:
     # An alert waits this long, less a part of a second, so that jobs that fail together are one.
     alert_delay: float = 3.0
     between_alerts: float = 60.0
+    # How soon a job is found that came due earlier than any other, with no notification.
+    between_full_searches: float = 30.0
 
     @property
     def heartbeat(self) -> float:
@@ -57,8 +62,11 @@ class Clock:
     def __init__(self, intervals: Intervals) -> None:
         self._intervals = intervals
         self.offset = 0.0  # the database's time, less monotonic()
+        self.lead = 0.0  # how long before an occurrence it is claimed
         self.lease = Lease(inf)
         self.beat_at = 0.0
+        self._least_offset = 0.0  # by the last reading alone, so no drift is in it
+        self.quickest_cycle = inf  # which is little but its round trips
         self._trusted_from = 0.0
         self._started_at = monotonic()
 
@@ -71,6 +79,13 @@ class Clock:
     def local(self, database_time: float) -> float:
         return database_time - self.offset
 
+    def surely_passed(self, database_time: float) -> float:
+        """For what was just claimed. A clock that has since been put back must not hold it."""
+        return min(database_time - self._least_offset, monotonic() + self.lead)
+
+    def time_to_claim(self, occurrence: float) -> float:
+        return self.local(occurrence) - self.lead
+
     def database_now(self) -> float:
         return monotonic() + self.offset
 
@@ -82,7 +97,11 @@ class Clock:
         self.beat_at = 0.0
 
     def lost_touch(self) -> None:
-        self._trusted_from = inf
+        self._trusted_from = self.quickest_cycle = inf  # the next server may be further away
+
+    def cycle_took(self, seconds: float) -> None:
+        self.quickest_cycle = min(self.quickest_cycle, seconds)
+        self.lead = min(_LONGEST_LEAD, self.quickest_cycle * _LEAD_PER_CYCLE + _LEAD_FOR_WORK)
 
     def beaten(self, asked_at: float, first_reading: float, last_reading: float) -> bool:
         """After a heartbeat. The clock was read once after `asked_at`, and once before now.
@@ -90,7 +109,8 @@ class Clock:
         Returns whether it has been stepped.
         """
         now = monotonic()
-        offset = min(max(self.offset, last_reading - now), first_reading - asked_at)
+        self._least_offset = last_reading - now
+        offset = min(max(self.offset, self._least_offset), first_reading - asked_at)
         stepped = self.has_been_read() and abs(offset - self.offset) > _STEP
         lapsed = now >= self.lease.until
         if stepped or lapsed or self._trusted_from == inf:

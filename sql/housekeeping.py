@@ -7,6 +7,7 @@ from time import monotonic
 
 from jobs.durations import DAY, MINUTE
 from sql.clock import Clock, Intervals
+from sql.foresight import Foresight
 from sql.replanning import Sweep, ZoneWatch
 from sql.store.cycle import Outcome
 from sql.store.daemon import Store
@@ -21,7 +22,11 @@ _BETWEEN_GATHERINGS = 0.25
 
 class Housekeeping:
     def __init__(
-        self, clock: Clock, intervals: Intervals, forget_zones: Callable[[], None]
+        self,
+        clock: Clock,
+        intervals: Intervals,
+        forget_zones: Callable[[], None],
+        foresight: Foresight,
     ) -> None:
         self._clock, self._intervals = clock, intervals
         self._liveness_at = self._not_before = 0.0
@@ -32,7 +37,8 @@ class Housekeeping:
         rezoning = Sweep(Store.rezone_jobs)
         zones = ZoneWatch(intervals.between_zone_checks, forget_zones, rezoning)
         self.gathering = _Gathering(intervals)
-        self._tasks: tuple[_Gathering | _Pruning | Sweep | ZoneWatch, ...] = (
+        self._tasks: tuple[_Gathering | _Pruning | Sweep | ZoneWatch | Foresight, ...] = (
+            foresight,
             self.gathering,
             self._pruning,
             self.rewinding,

@@ -40,8 +40,10 @@ _FAILED = int(pq.ExecStatus.FATAL_ERROR)
 _COPY_IN = int(pq.ExecStatus.COPY_IN)
 _COPY_OUT = int(pq.ExecStatus.COPY_OUT)
 _ROW = int(pq.ExecStatus.SINGLE_TUPLE)
+_SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
 _IDLE = int(pq.TransactionStatus.IDLE)
 _WITHOUT_WAITING = 1
+CAN_PIPELINE = psycopg.capabilities.has_pipeline()  # from libpq 14 on
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -91,15 +93,27 @@ class _Template(NamedTuple):
             pieces += value(parameter), text
         return b"".join(pieces)
 
-    def in_order(self) -> list[str]:
-        """Its parameters, as they are numbered in a prepared statement."""
-        return list(dict.fromkeys(self.parameters))
-
 
 @cache
 def _template(name: str) -> _Template:
     pieces = _PARAMETER.split(QUERIES[name])
     return _Template([text.replace("%%", "%").encode() for text in pieces[::2]], pieces[1::2])
+
+
+class _Numbered(NamedTuple):
+    """A query's text with $1, $2 and so on, and the parameters that those stand for."""
+
+    text: bytes
+    parameters: list[str]
+
+
+@cache
+def _numbered(name: str) -> _Numbered:
+    template = _template(name)
+    parameters = list(dict.fromkeys(template.parameters))
+    return _Numbered(
+        template.filled(lambda each: b"$%d" % (parameters.index(each) + 1)), parameters
+    )
 
 
 class Session:
@@ -111,6 +125,7 @@ class Session:
         self.opened_at = time.monotonic()
         self.backend_pid = self.pgconn.backend_pid
         self.mark = secrets.randbits(_MARK_BITS)  # see `Backend`
+        self.kept_for: int | None = None  # the firing that was waiting when its last one ended
         self.labelled_for: int | None = None  # the firing that its settings tell of
         self.on_close: Callable[[Session], None] | None = None
         self._encoding = "utf-8"
@@ -140,7 +155,9 @@ class Session:
 
     def prepare(self, names: Collection[str], while_waiting: WhileWaiting) -> None:
         """Have the server plan these queries once."""
-        text = b"".join(map(_prepare_statement, names))
+        text = b"".join(
+            b"PREPARE %s AS %s" % (name.encode(), _numbered(name).text) for name in names
+        )
         complete(self.exchange(text, while_waiting))
         self._prepared.update(names)
 
@@ -186,33 +203,42 @@ class Session:
         if not rows:
             pgconn.set_single_row_mode()
         yield from self._flush(while_waiting)
-        failure = None
-        while True:
-            try:
-                while pgconn.is_busy():
-                    yield readable
-                    pgconn.consume_input()
-            except psycopg.OperationalError:
-                if failure is None:
-                    raise
-                break
-            result = pgconn.get_result()
-            if result is None:
-                break
-            status = result.status
-            if status == _ROW:
-                continue
-            if status == _FAILED:
-                failure = failure or result
-            elif status == _COPY_OUT:
-                yield from self._discard_copy(readable)
-            elif status == _COPY_IN:
-                pgconn.put_copy_end()
-                yield from self._flush(while_waiting)
-            elif take:
-                take(result)
-        if failure is not None:
-            raise self._error(failure)
+        yield from self._receive(readable, take)
+
+    def exchange_between(
+        self,
+        before: Query,
+        text: bytes,
+        after: Query,
+        while_waiting: WhileWaiting,
+        take: Callable[[PGresult], None],
+    ) -> Steps[None]:
+        """As `exchange` with no rows, for one statement that cannot end or begin a transaction.
+
+        In the same round trip, `before` runs in its transaction and `after` once that is over. They
+        take only texts in ASCII. The statement's result comes before its commit, so only a return
+        proves that. Unless `after` has succeeded, the session is left `in_pipeline` and of no use.
+        """
+        pgconn, readable = self.pgconn, Wait(self.socket, select.POLLIN, while_waiting)
+        pgconn.enter_pipeline_mode()
+        self._enqueue(before)
+        pgconn.send_query_params(text, None)
+        pgconn.pipeline_sync()
+        self._enqueue(after)
+        pgconn.pipeline_sync()
+        yield from self._flush(while_waiting)
+        yield from self._receive(readable)
+        pgconn.set_single_row_mode()
+        try:
+            yield from self._receive(readable, take)
+        except Rejected:
+            with suppress(psycopg.Error):
+                yield from self._end_transaction(readable)
+                yield from self._leave_pipeline(readable)
+            raise
+        yield from self._end_transaction(readable)
+        with suppress(psycopg.Error):
+            yield from self._leave_pipeline(readable)
 
     def cancelling(
         self, cancelled: Callable[[], object], if_unheeded: Callable[[], None] | None = None
@@ -245,6 +271,9 @@ class Session:
     def in_transaction(self) -> bool:
         return self.pgconn.transaction_status != _IDLE
 
+    def in_pipeline(self) -> bool:
+        return bool(self.pgconn.pipeline_status)
+
     def may_be_at_work(self) -> bool:
         """Whether an answer is still owed, or was lost with the connection."""
         status = pq.TransactionStatus
@@ -268,7 +297,7 @@ class Session:
             return template.filled(value)
         if not template.parameters:
             return b"EXECUTE %s;" % query.name.encode()
-        values = b",".join(map(value, template.in_order()))
+        values = b",".join(map(value, _numbered(query.name).parameters))
         return b"EXECUTE %s(%s);" % (query.name.encode(), values)
 
     def _literal(self, value: object) -> bytes:
@@ -296,6 +325,55 @@ class Session:
         result.clear()  # it may be huge, and the error's traceback keeps it alive
         return error
 
+    def _enqueue(self, query: Query) -> None:
+        text, parameters = _numbered(query.name)
+        values = [str(query.parameters[parameter]).encode() for parameter in parameters]
+        self.pgconn.send_query_params(text, values)
+
+    def _receive(
+        self, readable: Wait, take: Callable[[PGresult], None] | None = None
+    ) -> Steps[bool]:
+        """The answer to one request. Returns whether it was a pipeline's end of a transaction."""
+        pgconn, failure = self.pgconn, None
+        while True:
+            try:
+                while pgconn.is_busy():
+                    yield readable
+                    pgconn.consume_input()
+            except psycopg.OperationalError:
+                if failure is None:
+                    raise
+                break
+            result = pgconn.get_result()
+            if result is None:
+                break
+            status = result.status
+            if status == _ROW:
+                continue
+            if status == _SYNC and failure is None:
+                return True
+            if status == _FAILED:
+                failure = failure or result
+            elif status == _COPY_OUT:
+                yield from self._discard_copy(readable)
+            elif status == _COPY_IN:
+                pgconn.put_copy_end()
+                yield from self._flush(readable.while_waiting)
+            elif take:
+                take(result)
+        if failure is not None:
+            raise self._error(failure)
+        return False
+
+    def _end_transaction(self, readable: Wait) -> Steps[None]:
+        if not (yield from self._receive(readable)):
+            raise psycopg.OperationalError("the server did not confirm the end of the transaction")
+
+    def _leave_pipeline(self, readable: Wait) -> Steps[None]:
+        yield from self._receive(readable)
+        yield from self._end_transaction(readable)
+        self.pgconn.exit_pipeline_mode()
+
     def _flush(self, while_waiting: WhileWaiting) -> Steps[None]:
         while self.pgconn.flush():
             yield Wait(self.socket, select.POLLOUT, while_waiting)
@@ -308,9 +386,3 @@ class Session:
             if not size:
                 yield readable
                 self.pgconn.consume_input()
-
-
-def _prepare_statement(name: str) -> bytes:
-    template = _template(name)
-    numbers = {parameter: b"$%d" % n for n, parameter in enumerate(template.in_order(), 1)}
-    return b"PREPARE %s AS %s" % (name.encode(), template.filled(numbers.__getitem__))

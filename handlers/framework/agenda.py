@@ -11,7 +11,7 @@ from handlers.framework.outbox import RETRY_LOCKED
 from handlers.framework.runner import Runner, Unhandled
 from handlers.framework.status import Phase
 from sql.clock import Clock
-from sql.store.cycle import USUAL_LINE, Line, Room, Wakeups, pace_of_line
+from sql.store.cycle import USUAL_LINE, Line, OpenCycle, Room, Wakeups, pace_of_line
 from sql.store.daemon import BATCH, SLOW_LINE, Store
 
 # Full lines are searched for firings past their grace each second, or less often if that is slow.
@@ -45,7 +45,8 @@ class Agenda:
         return bool(self._wakeups.due)
 
     def next_occurrence(self) -> float:
-        return self._clock.local(min(self._wakeups.coming.values(), default=inf))
+        """When it is to be claimed."""
+        return self._clock.time_to_claim(min(self._wakeups.coming.values(), default=inf))
 
     def claim_at(self, phase: Phase) -> float:
         if not phase.claims:
@@ -63,7 +64,8 @@ class Agenda:
         if not phase.claims:
             return []
         now = monotonic()
-        come = [line for line, at in self._wakeups.coming.items() if self._clock.local(at) <= now]
+        coming = self._wakeups.coming.items()
+        come = [line for line, at in coming if self._clock.time_to_claim(at) <= now]
         lines: dict[str, set[str]] = defaultdict(set, {action: set() for action in self._runners})
         searching = bool(self._wakeups.full) and now >= self._search_at
         if not searching:  # or a newcomer could take a place before those in its line
@@ -81,7 +83,9 @@ class Agenda:
                 rooms += self._rooms(full.action, self.runner(full.action).rooms([full.line]))
         return rooms
 
-    def update(self, wakeups: Wakeups, asked: list[Room], asked_at: float, got_any: bool) -> None:
+    def update(
+        self, wakeups: Wakeups, asked: list[Room], cycle: OpenCycle, asked_at: float, got_any: bool
+    ) -> None:
         """What was asked for and not got is locked by someone else: do not spin on it."""
         self._wakeups = wakeups
         lines = [*wakeups.coming, *wakeups.due]
@@ -92,7 +96,12 @@ class Agenda:
             self._search_at = asked_at + max(_BETWEEN_SEARCHES, took * _REST_PER_SEARCH)
         claimable = {Line(room.action, room.line) for room in asked if not room.past_grace}
         left = wakeups.pending or not claimable.isdisjoint(wakeups.due)
-        self._claim_from = asked_at + RETRY_LOCKED if left and not got_any else 0.0
+        if not left or got_any:
+            self._claim_from = 0.0
+        elif cycle.claiming_for > cycle.now:  # or it cannot be judged before its instant
+            self._claim_from = self._clock.local(cycle.claiming_for)
+        else:
+            self._claim_from = asked_at + RETRY_LOCKED
 
     def chore_at(self) -> float:
         runners = self._runners.items()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
-from time import monotonic
+from time import monotonic, sleep
 
 from jobs.errors import BadInput
 from jobs.reports import News
@@ -68,6 +68,7 @@ class Claim:
     news: Mapping[int, News]  # likewise
     timeout: float
     confirms_within: float
+    start_from: float  # by monotonic(); it may have been claimed a moment ahead
     start_by: float  # the end of its grace, by monotonic()
     lease: Lease
     tell_loop: Callable[["ClaimedFiring"], None]  # that one has ended
@@ -122,12 +123,13 @@ class ClaimedFiring:
         """For a worker: whether it is still to be prepared."""
         with _moving:
             if self.state is QUEUED:
-                self.state, self.since = PREPARING, monotonic()
+                self.state, self.since = PREPARING, max(self.since, monotonic())
             return self.state is PREPARING
 
     def begin(self) -> bool:
         """The last thing before acting. If it says no, the firing has ended: do nothing."""
-        now = monotonic()
+        while (now := monotonic()) < self.claim.start_from:
+            sleep(self.claim.start_from - now)
         self.withdraw_if_stale(now)
         with _moving:
             if self.state is not PREPARING:
@@ -190,7 +192,7 @@ class ClaimedFiring:
             if self.state not in allowed:
                 return False
             self.status, self.error, self.detail = status, error, detail
-            self.ended_at = monotonic()
+            self.ended_at = max(monotonic(), self.claim.start_from)
             self.state = state
         self.claim.tell_loop(self)
         return True

@@ -36,11 +36,12 @@ class Runner:
             news=group.news,
             timeout=group.timeout or self.handler.timeout,
             confirms_within=self.handler.confirms_within,
+            start_from=clock.surely_passed(group.due_at),
             start_by=clock.local(group.due_at + (group.grace or inf)),
             lease=clock.lease,
             tell_loop=tell_loop,
         )
-        state, now = self.first_state, monotonic()
+        state, now = self.first_state, max(monotonic(), claim.start_from)
         firings = [
             ClaimedFiring(claim, id, job_name, payload, state, now)
             for id, job_name, payload in zip(

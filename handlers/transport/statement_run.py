@@ -15,7 +15,8 @@ from handlers import Failed, Firing, Unknown
 from jobs.text import RECORD_BYTES, exception_text, storable
 from sql.session import Rejected, Session
 from sql.statement_count import first_words
-from sql.steps import Steps
+from sql.steps import Steps, WhileWaiting
+from sql.store.statements import Label, run_in_one_trip
 
 _LAST_NOTICES = 10
 _FIRST_WARNINGS = _LAST_WARNINGS = 5
@@ -100,12 +101,16 @@ class StatementRun:
         session: Session,
         firing: Firing,
         texts: list[bytes],
-        end_session: Callable[[], None] | None,
+        end_session: Callable[[], None] | None = None,
+        *,
+        in_one_trip_with: Label | None = None,
     ) -> None:
         """`end_session` is called if a statement goes on in spite of its cancellation."""
+        self._in_one_trip_with = in_one_trip_with
         self._session, self._firing, self._texts = session, firing, texts
         self._end_session = end_session
         self._tag = b""
+        self._completed = 0  # statements of the text that is being sent
         self._has_committed = False  # as far as the server's answers show
         self._notices: _Notices | None = None  # most statements have none
         self._items: list[_Item] = []  # only for a list
@@ -116,11 +121,13 @@ class StatementRun:
         session = self._session
         session.pgconn.notice_handler = self._on_notice
         try:
-            if len(self._texts) == 1:
+            if self._in_one_trip_with:
+                yield from self._send_in_one_trip(self._in_one_trip_with)
+            elif len(self._texts) == 1:
                 yield from self._send(self._texts[0])
             else:
                 yield from self._send_list()
-            if session.in_transaction():
+            if not self._in_one_trip_with and session.in_transaction():
                 raise self._failed("it left a transaction open, which was rolled back; add COMMIT")
         except (Failed, Unknown) as verdict:
             verdict.error, verdict.detail = self._placed(verdict.error), self._detail()
@@ -133,6 +140,18 @@ class StatementRun:
         finally:
             session.pgconn.notice_handler = None
         return self._detail()
+
+    def _send_in_one_trip(self, label: Label) -> Steps[None]:
+        session = self._session
+        try:
+            yield from run_in_one_trip(
+                session, label, self._texts[0], self._cancelling(), self._take
+            )
+        except Rejected as error:
+            if self._completed and error.may_follow_a_commit:
+                raise self._in_doubt(error) from None
+            self._tag = b""  # it came before the commit that failed
+            raise self._rejected(error) from None
 
     def _send_list(self) -> Steps[None]:
         for done, text in enumerate(self._texts):
@@ -151,27 +170,38 @@ class StatementRun:
 
     def _send(self, text: bytes) -> Steps[int]:
         """Returns how many statements the text had."""
-        session, firing, completed = self._session, self._firing, 0
-
-        def take(result: PGresult) -> None:
-            nonlocal completed
-            if tag := result.command_status:
-                self._tag, completed = tag, completed + 1
-                self._has_committed |= tag == b"COMMIT"
-
+        session, self._completed = self._session, 0
         try:
-            while_waiting = session.cancelling(lambda: firing.cancelled, self._end_session)
-            yield from session.exchange(text, while_waiting, take, rows=False)
+            yield from session.exchange(text, self._cancelling(), self._take, rows=False)
         except Rejected as error:
-            by = f"cancelled by {firing.cancelled}: " if firing.cancelled else ""
             if session.in_transaction() or not error.may_follow_a_commit:
-                raise self._failed(f"{by}{error}") from None
-            match _was_done(text, completed, error):
+                raise self._rejected(error) from None
+            match _was_done(text, self._completed, error):
                 case None:
-                    raise Unknown(f"{by}{error}; it may have been committed by then") from None
+                    raise self._in_doubt(error) from None
                 case False:
-                    raise self._failed(f"{by}{error}") from None
-        return completed
+                    raise self._rejected(error) from None
+        return self._completed
+
+    def _cancelling(self) -> WhileWaiting:
+        firing = self._firing
+        return self._session.cancelling(lambda: firing.cancelled, self._end_session)
+
+    def _take(self, result: PGresult) -> None:
+        if tag := result.command_status:
+            self._tag = tag
+            self._completed += 1
+            self._has_committed |= tag == b"COMMIT"
+
+    def _rejected(self, error: Rejected) -> Failed:
+        return self._failed(self._with_canceller(error))
+
+    def _in_doubt(self, error: Rejected) -> Unknown:
+        return Unknown(f"{self._with_canceller(error)}; it may have been committed by then")
+
+    def _with_canceller(self, error: Rejected) -> str:
+        by = self._firing.cancelled
+        return f"cancelled by {by}: {error}" if by else str(error)
 
     def _placed(self, error: str) -> str:
         return f"{self._position}: {error}" if self._position else error

@@ -48,7 +48,7 @@ END $$;
 CREATE OR REPLACE FUNCTION scheduler.put_tenant(
     name text, allow jsonb, max_jobs integer DEFAULT 10000, max_running integer DEFAULT 8
 ) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     largest_allow CONSTANT integer := 64 * 1024;
     fault CONSTANT text := CASE

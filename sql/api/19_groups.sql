@@ -43,7 +43,7 @@ END $$;
 CREATE OR REPLACE FUNCTION scheduler.put_group(
     name text, max_running integer, caller scheduler.caller DEFAULT current_user
 ) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     meant CONSTANT text := scheduler.meant_name(name, caller);
     of_tenant CONSTANT uuid := scheduler.tenant_for_job(meant, caller);

@@ -1,6 +1,7 @@
 -- What users call. Each takes effect with the caller's transaction, and so does its NOTIFY.
 -- Those that are called in bulk forbid sequential scans: a plan made while the tables were nearly
--- empty is kept while the caller fills them.
+-- empty is kept while the caller fills them. A scan that cannot be avoided then looks so costly
+-- that it would be compiled at every call, so they turn that off too.
 
 -- Not IMMUTABLE, which would keep it from being inlined.
 CREATE OR REPLACE FUNCTION scheduler.is_name(name text) RETURNS boolean LANGUAGE sql STABLE
@@ -81,6 +82,20 @@ BEGIN
     RETURN j;
 END $$;
 
+-- Whether a daemon could have claimed an instant ahead by that moment. sql/clock.py has the limit too.
+CREATE OR REPLACE FUNCTION scheduler.is_within_lead(instant timestamptz, moment timestamptz)
+RETURNS boolean LANGUAGE sql STABLE
+RETURN instant > moment AND instant <= moment + interval '0.1 seconds';
+
+-- A change waits for what was claimed ahead, so that none takes effect before an occurrence and yet
+-- misses it.
+CREATE OR REPLACE FUNCTION scheduler.outwait(claimed_for timestamptz) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF scheduler.is_within_lead(claimed_for, clock_timestamp()) THEN
+        PERFORM pg_sleep_until(claimed_for);
+    END IF;
+END $$;
+
 -- The job that a member or a manager names, or null if there is none that it may see.
 CREATE OR REPLACE FUNCTION scheduler.find_job(job_name text, caller text, to_change boolean)
 RETURNS scheduler.job LANGUAGE plpgsql AS $$
@@ -96,6 +111,7 @@ BEGIN
     IF to_change THEN
         SELECT * INTO j FROM scheduler.job
         WHERE name = meant AND tenant_id IS NOT DISTINCT FROM j.tenant_id FOR UPDATE;
+        PERFORM scheduler.outwait(j.last_claimed + scheduler.start_offset(j.name, j.spread));
     END IF;
     RETURN j;
 END $$;
@@ -120,7 +136,7 @@ CREATE OR REPLACE FUNCTION scheduler.job_faults(
 )
 RETURNS TABLE (version integer, changes text[], faults json)
 LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     wanted scheduler.job;
     old scheduler.job;
@@ -234,8 +250,9 @@ BEGIN
     only_at := scheduler.only_occurrence(wanted.schedule, wanted.timezone);
     WHILE new_version IS NULL LOOP
         SELECT * INTO old FROM scheduler.job j WHERE j.name = wanted.name FOR UPDATE;
+        PERFORM scheduler.outwait(old.last_claimed + scheduler.start_offset(old.name, old.spread));
         -- Only a transaction too old to see the tenant can have made such a job.
-        IF FOUND AND old.tenant_id IS DISTINCT FROM wanted.tenant_id THEN
+        IF old.name IS NOT NULL AND old.tenant_id IS DISTINCT FROM wanted.tenant_id THEN
             RAISE object_not_in_prerequisite_state USING HINT = 'have a manager remove it',
                 MESSAGE = format('job %L was made before its tenant', wanted.name);
         END IF;
@@ -272,7 +289,7 @@ CREATE OR REPLACE FUNCTION scheduler.put_job(
     spread interval DEFAULT NULL, remove_when_done boolean DEFAULT false,
     caller scheduler.caller DEFAULT current_user
 ) RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     wanted scheduler.job;
 BEGIN
@@ -305,18 +322,18 @@ END $$;
 
 CREATE OR REPLACE FUNCTION scheduler.pause(name text, caller scheduler.caller DEFAULT current_user)
 RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS 'SELECT scheduler.set_active(name, false, caller)';
+SET enable_seqscan = off SET jit = off AS 'SELECT scheduler.set_active(name, false, caller)';
 
 CREATE OR REPLACE FUNCTION scheduler.resume(name text, caller scheduler.caller DEFAULT current_user)
 RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS 'SELECT scheduler.set_active(name, true, caller)';
+SET enable_seqscan = off SET jit = off AS 'SELECT scheduler.set_active(name, true, caller)';
 
 -- Returns whether there was such a job.
 CREATE OR REPLACE FUNCTION scheduler.remove_job(
     name text, if_version integer DEFAULT NULL, if_exists boolean DEFAULT false,
     caller scheduler.caller DEFAULT current_user
 ) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     old scheduler.job;
 BEGIN
@@ -340,7 +357,7 @@ END $$;
 CREATE OR REPLACE FUNCTION scheduler.schedule(
     name text, schedule text, statement text, caller scheduler.caller DEFAULT current_user
 ) RETURNS integer LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     old scheduler.job;
 BEGIN

@@ -14,7 +14,7 @@ $$;
 
 -- A job's usual duration: the median of its latest 20 successes. "tenant_ids" is null for one who may read all.
 CREATE OR REPLACE FUNCTION scheduler.usual_seconds(name text, tenant_ids uuid[]) RETURNS float8
-LANGUAGE plpgsql STABLE SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN (SELECT percentile_cont(0.5) WITHIN GROUP (
                 ORDER BY greatest(0, date_part('epoch', ended_at - started_at)))

@@ -48,7 +48,7 @@ END $$;
 CREATE OR REPLACE FUNCTION scheduler.fire(
     name text, scheduled_for timestamptz DEFAULT NULL, caller scheduler.caller DEFAULT current_user
 ) RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     j CONSTANT scheduler.job := scheduler.existing_job(name, caller, to_change => false);
     firing bigint;
@@ -116,6 +116,8 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     -- Waits for the claims under way (see may_claim), so none commits after the freeze does.
     LOCK scheduler.installation IN EXCLUSIVE MODE;
+    PERFORM scheduler.outwait(max(started_at)) FROM scheduler.running
+    WHERE scheduler.is_within_lead(started_at, clock_timestamp());
     UPDATE scheduler.installation SET frozen_at = clock_timestamp(), frozen_by = session_user
     WHERE frozen_at IS NULL;
     NOTIFY scheduler;

@@ -9,6 +9,10 @@ EXCEPTION WHEN lock_not_available THEN
     RETURN false;
 END $$;
 
+-- Up to when this transaction claims: the coming whole second, if that is within `lead` seconds.
+CREATE OR REPLACE FUNCTION scheduler.claiming_for(lead float8) RETURNS timestamptz LANGUAGE sql STABLE
+RETURN greatest(now(), date_trunc('second', now() + make_interval(secs => lead)));
+
 -- A receiver's signing key, made on first need. For the owner alone.
 CREATE OR REPLACE FUNCTION scheduler.key_for(receiver_name text) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
@@ -45,6 +49,18 @@ BEGIN
 END $$;
 CREATE OR REPLACE TRIGGER close_orphans AFTER DELETE ON scheduler.daemon
     FOR EACH ROW EXECUTE FUNCTION scheduler.close_orphans();
+
+-- A manual firing has its id from its request, and the job may have been claimed since.
+CREATE OR REPLACE FUNCTION scheduler.lower_running_from() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    -- Looking first spares the table's guard, which even an UPDATE of no row sets off.
+    IF (SELECT running_from > new.id FROM scheduler.job WHERE name = new.job_name) THEN
+        UPDATE scheduler.job SET running_from = new.id WHERE name = new.job_name;
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER lower_running_from AFTER INSERT ON scheduler.running
+    FOR EACH ROW WHEN (new.manual) EXECUTE FUNCTION scheduler.lower_running_from();
 
 -- A batch of outcomes, from one JSON array per column. Starts and ends are in microseconds.
 CREATE OR REPLACE FUNCTION scheduler.outcome_rows(

@@ -66,8 +66,10 @@ END $$;
 
 -- Deals the free places out among the jobs and requests of these plans, oldest first. The rest are
 -- moved to the line of a full limit. That gives their rows new addresses, so the claim passes them over.
-CREATE OR REPLACE FUNCTION scheduler.take_places(plans json, blocking_actions text[]) RETURNS void
-LANGUAGE plpgsql AS $$
+-- "offered" has the places that each line had when its oldest were locked. One that has come free
+-- since is left to that line's next claim, or a newcomer would take it.
+CREATE OR REPLACE FUNCTION scheduler.take_places(plans json, blocking_actions text[], offered jsonb)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     free jsonb := '{}';
     claiming tid[] := '{}';
@@ -103,7 +105,8 @@ BEGIN
         full_line := NULL;
         FOREACH place IN ARRAY due.places LOOP
             IF NOT free ? place THEN
-                free := free || jsonb_build_object(place, scheduler.lock_places(place));
+                free := free || jsonb_build_object(
+                    place, least(scheduler.lock_places(place), (offered ->> place)::integer));
             END IF;
             IF (free ->> place)::integer = 0 THEN
                 full_line := place;

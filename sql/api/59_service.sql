@@ -45,7 +45,7 @@ END $$;
 -- A refusal undoes only its own request. It waits for no lock, since it holds other tenants' jobs.
 CREATE OR REPLACE FUNCTION scheduler.carry_out(requests json)
 RETURNS TABLE (refusal text, problem text, remedy text, field text, firing_id bigint, job scheduler.job)
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET lock_timeout = '1ms' AS $$
 DECLARE
     -- Should the clock be put back, a token is good again.

@@ -36,7 +36,7 @@ END $$;
 
 -- Notes that the job was removed, if it has been since it got its id.
 CREATE OR REPLACE FUNCTION scheduler.end_jobid(name text) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     UPDATE scheduler.cron_id i
     SET last_version = (SELECT min(v.version) FROM scheduler.job_version v
@@ -47,7 +47,7 @@ END $$;
 -- Gives an id to the job of this name, or to the one that this transaction goes on to create, unless
 -- it has one. Returns the id that it has. Null asks for a new one.
 CREATE OR REPLACE FUNCTION scheduler.give_jobid(name text, jobid bigint, unnamed boolean)
-RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS bigint LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
     last_removal integer;
@@ -75,7 +75,7 @@ END $$;
 CREATE OR REPLACE FUNCTION scheduler.keep_jobid(
     name text, jobid bigint, unnamed boolean, written text, respelled text
 ) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
-SET enable_seqscan = off AS $$
+SET enable_seqscan = off SET jit = off AS $$
 #variable_conflict use_variable
 DECLARE
     given bigint;

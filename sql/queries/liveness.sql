@@ -19,6 +19,7 @@ UPDATE scheduler.daemon SET backends = %(backends)s::jsonb WHERE id = %(daemon)s
 -- A statement of its own, so that it sees an upgrade that the heartbeat has waited for.
 SELECT json_build_object(
     'now', date_part('epoch', now()),
+    'claiming_for', date_part('epoch', scheduler.claiming_for(%(lead)s)),
     'schema_version', (SELECT max(version) FROM scheduler.migration),
     'backend_pid', pg_backend_pid(),
     'cancellations', (SELECT json_object_agg(firing_id, cancelled_by) FROM scheduler.cancellation));

@@ -99,7 +99,8 @@ WITH lost AS (
     DELETE FROM scheduler.running
     WHERE daemon = %(daemon)s::text
       AND id NOT IN (SELECT json_array_elements_text(%(known_ids)s::json)::bigint)
-    RETURNING *, started_at = to_timestamp(%(claim_in_doubt)s::float8) AS unstarted
+    RETURNING *, started_at = to_timestamp(%(claim_in_doubt)s::float8)
+                 OR scheduler.is_within_lead(started_at, to_timestamp(%(claim_in_doubt)s::float8)) AS unstarted
 )
 INSERT INTO scheduler.finished (id, scheduled_for, due_since, due_at, started_at, ended_at, job_version,
                                 manual, job_name, tenant_id, action, daemon, status, error, detail)

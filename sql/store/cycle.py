@@ -103,13 +103,21 @@ class DueGroup(NamedTuple):
     schedule: str
     timezone: str
     at: int  # what is due; or, if pending, after when the first occurrence is wanted
-    delay: float  # from an occurrence to their start
-    request: str | None  # its row's address
-    pending: bool
-    last_claimed: float | None
-    slow: bool  # this daemon is draining, and these are not known to be quick
-    limited: bool  # each needs a place in a limit on what runs at once
-    ahead: bool  # they were last planned or claimed by a clock that has since been put back
+    delay: float = 0.0  # from an occurrence to their start
+    request: str | None = None  # its row's address
+    pending: bool = False
+    last_claimed: float | None = None
+    slow: bool = False  # this daemon is draining, and these are not known to be quick
+    limited: bool = False  # each needs a place in a limit on what runs at once
+    ahead: bool = False  # they were last planned or claimed by a clock that has since been put back
+
+
+class Timing(NamedTuple):
+    """All that the plan of a punctual claim depends on."""
+
+    schedule: str
+    timezone: str
+    at: int
 
 
 class Plan(TypedDict):
@@ -130,9 +138,11 @@ class OpenCycle(NamedTuple):
     """What the first round trip of a cycle found. Its transaction is still open."""
 
     now: float
+    claiming_for: float  # now, or a whole second that is a moment ahead
     unusable: str | None  # why the daemon must stop
     cancellations: dict[int, str]  # who asked, by firing
     due: list[DueGroup]
+    places: dict[str, int]  # free in each line of a limit, when `due` was chosen
     undone: set[int]  # the hand-backs that worked
     locked: set[int]  # and those to try again, since their job is locked
     to_correct: list[Outcome]  # another daemon may have closed these as 'unknown'

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from time import monotonic
 from typing import Any, NamedTuple
 
 import psycopg
@@ -26,6 +27,7 @@ from sql.store.cycle import (
     Plan,
     Room,
     StartedGroup,
+    Timing,
     Upcoming,
     Wakeups,
 )
@@ -39,6 +41,7 @@ SLOW_LINE = "\tslow"  # the tab keeps it apart from the lines that handlers name
 _WORTH_FETCHING = 1 << 16  # bytes of a payload, to connect ahead for it
 _OUTCOMES_PER_STEP = 500
 _QUICK = "5 seconds"
+_EVER = "-infinity"
 
 _PREPARED = [
     name
@@ -102,6 +105,9 @@ class Store:
         """
         self._daemon, self._timeout, self._blocking = daemon, intervals.silence, blocking
         self._roster = roster
+        # No job is due before this. Searches skip the dead rows there, which a dump lets pile up.
+        self._earliest = _EVER
+        self._full_search_at, self._between_full_searches = 0.0, intervals.between_full_searches
         self._stored_backends: dict[Session, Backend] | None = None
         self._session = Session(url, f"scheduler {daemon} loop")
         self.socket = self._session.socket
@@ -117,7 +123,10 @@ class Store:
 
     def heard_of_change(self) -> bool:
         """Since the last call. Raises if the connection is lost."""
-        return self._session.was_notified()
+        heard = self._session.was_notified()
+        if heard:
+            self._earliest = _EVER
+        return heard
 
     def sign_on(
         self, heartbeat: Heartbeat, known_ids: list[int], claim_in_doubt: float | None
@@ -125,7 +134,7 @@ class Store:
         """Tidy up after the connection before this one. Returns the database's time."""
         self._end_own_backends()
         # The beat comes first: it waits until a transaction that we lost has ended either way.
-        beat, news = self._beat(heartbeat), Query("daemon_news")
+        beat, news = self._beat(heartbeat), Query("daemon_news", lead=0)
         close = self._query("close_forgotten", known_ids=known_ids, claim_in_doubt=claim_in_doubt)
         self._run(Query("begin"), beat, news, close, Query("commit"))
         return float(news.answer["now"])
@@ -133,16 +142,22 @@ class Store:
     def sign_off(self) -> None:
         self._ask("sign_off")
 
-    def open_cycle(self, heartbeat: Heartbeat, changes: Changes, rooms: list[Room]) -> OpenCycle:
-        """Begin a transaction: beat, store the changes, and lock what is due."""
+    def open_cycle(
+        self, heartbeat: Heartbeat, changes: Changes, rooms: list[Room], lead: float
+    ) -> OpenCycle:
+        """Begin a transaction: beat, store the changes, and lock what is due within `lead`."""
+        if changes.hand_backs or monotonic() >= self._full_search_at:
+            self._earliest, self._full_search_at = _EVER, monotonic() + self._between_full_searches
         if self._roster.awaits_the_loop():
             self._end_own_backends()
-        beat, news = self._beat(heartbeat), Query("daemon_news")
+        beat, news = self._beat(heartbeat), Query("daemon_news", lead=lead)
         hand_back = self._query("hand_back", firings=_objects(changes.hand_backs))
         finish = self._outcomes("finish", changes.outcomes)
         lock_due = Query(
             "lock_due",
             rooms=_objects(rooms),
+            earliest=self._earliest,
+            lead=lead,
             blocking=self._blocking,
             most_pending=BATCH,
             most_bytes=BATCH_BYTES,
@@ -164,9 +179,11 @@ class Store:
         handed_back = hand_back.answer or {"undone": [], "locked": []}
         return OpenCycle(
             now=news.answer["now"],
+            claiming_for=news.answer["claiming_for"],
             unusable=self._why_unusable(news.answer),
             cancellations={int(firing): by for firing, by in cancellations.items()},
-            due=[DueGroup(**row) for row in lock_due.answer or ()],
+            due=[DueGroup(**row) for row in lock_due.answer["due"] + lock_due.answer["pending"]],
+            places=lock_due.answer["places"],
             undone=set(handed_back["undone"]),
             locked=set(handed_back["locked"]),
             to_correct=[] if finish.answer == len(changes.outcomes) else changes.outcomes,
@@ -174,10 +191,12 @@ class Store:
 
     def commit_cycle(self, cycle: OpenCycle, plans: list[Plan]) -> CommittedCycle:
         """Claim as planned, and commit. Locked jobs that have no plan are left as they were."""
-        claim = self._query("claim", plans=plans, blocking=self._blocking)
+        claim = self._query(
+            "claim", plans=plans, blocking=self._blocking, claiming_for=cycle.claiming_for
+        )
         alerts = self._locked_alerts(cycle)
         take_changes = self._query("take_changes", alerts=alerts)
-        wakeups = Query("next_wakeups", claimed_at=cycle.now)
+        wakeups = Query("next_wakeups", claiming_for=cycle.claiming_for, earliest=self._earliest)
         queries = []
         # Read after the heartbeat, so that none of them had been closed by its time.
         roster = self._roster.current()
@@ -189,11 +208,13 @@ class Store:
             queries.append(Query("set_aside", groups=_objects(slow), line=SLOW_LINE))
         if plans:
             if limited := [plan for plan in plans if plan.get("limited")]:
-                queries.append(Query("take_places", plans=limited, blocking=self._blocking))
+                offer = {"blocking": self._blocking, "places": cycle.places}
+                queries.append(Query("take_places", plans=limited, **offer))
             queries.append(claim)
             if alerts:
                 queries.append(take_changes)
         self._run(*queries, Query("commit"), wakeups)
+        self._earliest = wakeups.answer.pop("earliest") or _EVER
         if changed:
             self._stored_backends = roster
             self._roster.stored(roster)
@@ -207,9 +228,18 @@ class Store:
 
     def upcoming_payloads(self, action: str, most: int) -> list[Upcoming]:
         rows = self._ask(
-            "upcoming_payloads", action=action, most=most, largest=_WORTH_FETCHING, paces=PACES
+            "upcoming_payloads",
+            action=action,
+            most=most,
+            largest=_WORTH_FETCHING,
+            paces=PACES,
+            earliest=self._earliest,
         )
         return [Upcoming(**row) for row in rows]
+
+    def timings_due_at(self, instant: float, lines: list[Line], most: int) -> list[Timing]:
+        rows = self._ask("timings_due_at", instant=instant, lines=_objects(lines), most=most)
+        return [Timing(**row) for row in rows]
 
     def gather_changes(self, delay: float, spacing: float) -> AlertWork:
         gather = Query("gather_changes", page_size=_OUTCOMES_PER_STEP, delay=delay, spacing=spacing)

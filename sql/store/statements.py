@@ -1,13 +1,15 @@
 """What the daemon itself says in a session that runs jobs' statements."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
-from psycopg.errors import UntranslatableCharacter
+from psycopg.errors import QueryCanceled, UntranslatableCharacter
+from psycopg.pq.abc import PGresult
 
-from sql.session import Query, Rejected, Session, deadline, no_deadline
+from sql.session import CAN_PIPELINE, Query, Rejected, Session, deadline, no_deadline
 from sql.steps import Steps, WhileWaiting
 
 # Stops a statement whose daemon was killed.
@@ -15,6 +17,11 @@ _CHECK_FOR_LOST_CLIENT = {"client_connection_check_interval": "1000"}
 # The colon keeps any job's session from passing for one of the daemon's own in 80_guards.sql.
 _APPLICATION = "scheduler: "
 _LONGEST_APPLICATION = 63  # bytes; the server cuts a longer one, with a notice
+# One statement, of a kind that does the same in a transaction that has only been labelled.
+_PLAIN_STATEMENT = re.compile(
+    rb"\s*(?:SELECT|INSERT|UPDATE|DELETE|MERGE|WITH)\s[^;]*+;?\s*", re.IGNORECASE
+)
+_DISCARD = Query("discard")
 
 
 class Label(NamedTuple):
@@ -25,14 +32,17 @@ class Label(NamedTuple):
     scheduled_for: datetime
     report: str | None = None
 
-    def queries(self) -> list[Query]:
-        label = Query(
+    def of_the_firing(self) -> Query:
+        return Query(
             "label",
             application_name=_in_ascii(_APPLICATION + self.job_name)[:_LONGEST_APPLICATION],
             job_name=self.job_name,
             firing_id=str(self.firing_id),
             scheduled_for=self.scheduled_for.isoformat(),
         )
+
+    def queries(self) -> list[Query]:
+        label = self.of_the_firing()
         if self.report is None:
             return [label]
         return [label, Query("apply_settings", settings={"scheduler.report": self.report})]
@@ -89,6 +99,23 @@ def set_label_and_read_rights(session: Session, label: Label, daemons_role: str)
     return LoginRights(**rights.answer)
 
 
+def fits_one_trip(label: Label, texts: list[bytes]) -> bool:
+    is_plain = len(texts) == 1 and bool(_PLAIN_STATEMENT.fullmatch(texts[0]))
+    return CAN_PIPELINE and is_plain and not label.report and label.job_name.isascii()
+
+
+def run_in_one_trip(
+    session: Session,
+    label: Label,
+    text: bytes,
+    while_waiting: WhileWaiting,
+    take: Callable[[PGresult], None],
+) -> Steps[None]:
+    """Label the session, run the statement and reset the session."""
+    session.labelled_for = None
+    return session.exchange_between(label.of_the_firing(), text, _DISCARD, while_waiting, take)
+
+
 def reset(session: Session, *, trusted: bool, following: Label | None) -> Steps[None]:
     """Leave nothing of its past in the session, or raise.
 
@@ -105,17 +132,21 @@ def reset(session: Session, *, trusted: bool, following: Label | None) -> Steps[
             yield from session.run_in_steps(queries, no_deadline)
             session.labelled_for = following.firing_id
             return
-    yield from session.run_in_steps([Query("discard")], no_deadline if trusted else deadline())
+    yield from session.run_in_steps([_DISCARD], no_deadline if trusted else deadline())
 
 
 def _send_label(label: Label, send: Callable[[list[Query]], None]) -> None:
-    """Only the server knows which characters its database's encoding lacks."""
     try:
         send(label.queries())
     except Rejected as error:
-        if error.sqlstate != UntranslatableCharacter.sqlstate:
+        if error.sqlstate == UntranslatableCharacter.sqlstate:
+            # Only the server knows which characters its database's encoding lacks.
+            send(label.in_ascii().queries())
+        elif error.sqlstate == QueryCanceled.sqlstate:
+            # The last job's statement_timeout ran out as DISCARD ALL ended, and is raised only now.
+            send(label.queries())
+        else:
             raise
-        send(label.in_ascii().queries())
 
 
 def _in_ascii(text: str) -> str:

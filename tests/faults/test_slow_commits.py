@@ -76,6 +76,21 @@ def test_nor_has_a_queue_message(db, start):
     assert record.status == "succeeded" and record.detail.startswith("message ")
 
 
+def test_timeouts_in_a_burst_leave_true_records(db, start):
+    db.rows("CREATE TABLE effect (id bigint)")
+    noted = "INSERT INTO effect SELECT current_setting('scheduler.firing_id')::bigint"
+    with db.conn.transaction():
+        for n in range(60):  # the quick ones keep the burst going
+            statement = "SELECT 1" if n % 4 else f"{noted} FROM pg_sleep({0.05 + n / 500})"
+            db.put_sql(f"{n}", statement, timeout=None if n % 4 else 0.15)
+    start(db, SCHEDULER_WORKERS=4)
+    with db.conn.transaction():
+        firings = [db.fire(f"{n}") for n in range(60)]
+    for record in map(db.outcome, firings[::4]):
+        rows = db.value("SELECT count(*) FROM effect WHERE id = %s", record.id)
+        assert (record.status, rows) not in (("succeeded", 0), ("failed", 1))
+
+
 def test_timeouts_around_the_commit_leave_true_records(db, start):
     db.rows("CREATE TABLE effect (n int)")
     start(db)

@@ -64,13 +64,13 @@ def test_each_of_a_burst_sees_its_own_firing_and_nothing_of_the_one_before(db, s
 def test_in_a_burst_the_label_travels_with_the_reset(db, start):
     db.postgres.admin(f"ALTER ROLE {db.name} SET log_statement = 'all'")
     for n in range(300):
-        db.put_sql(f"job{n}", "SELECT 'of a burst'")
+        db.put_sql(f"job{n}", "VALUES ('of a burst')")
     start(db, SCHEDULER_WORKERS=1)
     log = db.postgres.dir / "log"
     before = log.stat().st_size
     assert {record.status for record in fire_all(db)} == {"succeeded"}
     logged = log.read_bytes()[before:].decode()
-    assert logged.count("statement: SELECT 'of a burst'\n") == 300
+    assert logged.count("statement: VALUES ('of a burst')\n") == 300
     assert 0 < logged.count("statement: SELECT pg_catalog.set_config('scheduler.firing_id'") < 300
 
 

@@ -112,6 +112,24 @@ def test_an_edit_of_the_limit_or_of_the_job_takes_effect_at_once(db, start):
     assert first_outcome(db, "b").status == "succeeded"
 
 
+def test_a_place_that_comes_free_during_a_claim_goes_to_the_oldest(db, start):
+    with Proxy(db.postgres.port) as proxy, gate(db):
+        start(db, proxy.url(db.url))
+        hold_the_place(db)
+        for name in ("oldest", "newcomer"):
+            db.put_sql(name, AT_THE_GATE, concurrency_group="g")
+        db.fire("oldest")
+        wait_for(lambda: db.value("SELECT line = scheduler.group_line('g') FROM scheduler.request"))
+        with transaction(db) as editor:
+            editor.execute("SELECT scheduler.put_group('g', 2)")
+            second_round_trip = proxy.trap(b"take_places")
+            db.fire("newcomer")
+            wait_for(second_round_trip.caught.is_set)
+        second_round_trip.release()
+        wait_for(lambda: count(db, "running") == 2)
+        assert db.firings("oldest") and not db.firings("newcomer")
+
+
 def test_an_unknown_firing_that_is_still_at_work_keeps_its_place(db, start):
     start(db)
     db.put_sql("next", "SELECT 1", concurrency_group="g")
@@ -161,7 +179,7 @@ def test_a_job_does_not_inherit_a_place_that_another_daemon_is_giving_away(db):
         other.execute("SELECT scheduler.lock_places(scheduler.group_line('g'))")
         db.rows(
             "SELECT scheduler.take_places(json_agg(json_build_object("
-            "'jobs', ARRAY[ctid]::text, 'occurrence', extract(epoch FROM next_at))), '{}')"
+            "'jobs', ARRAY[ctid]::text, 'occurrence', extract(epoch FROM next_at))), '{}', '{}')"
             " FROM scheduler.job"
         )
     assert db.status("j").state == "waiting"

@@ -1,0 +1,120 @@
+"""An occurrence is claimed a moment ahead, and nobody can tell but by its punctuality."""
+
+import time
+from datetime import datetime
+
+import pytest
+
+from sql.clock import Clock, Intervals
+from tests.support.database import NEVER
+from tests.support.proxy import Proxy
+from tests.support.servers import wait_for
+from tests.support.staging import AT_THE_GATE, blocked, gate
+
+SECONDLY = "@every 1s"
+SPY = """
+CREATE TABLE claim (ahead boolean, started_on_time boolean);
+CREATE FUNCTION spy() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO public.claim
+    VALUES (clock_timestamp() < new.scheduled_for, new.started_at >= new.scheduled_for);
+    RETURN NULL;
+END $$;
+CREATE TRIGGER spy AFTER INSERT ON scheduler.running FOR EACH ROW EXECUTE FUNCTION spy()"""
+SKIP_SPY = """
+CREATE TABLE skip (on_time boolean);
+CREATE FUNCTION spy() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO public.skip SELECT now() >= greatest(new.scheduled_for, min(started_at))
+    FROM scheduler.running WHERE job_name = new.job_name;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER spy AFTER INSERT ON scheduler.finished
+FOR EACH ROW WHEN (new.error LIKE '%still running') EXECUTE FUNCTION spy()"""
+
+
+def test_no_action_is_early(db, start, nats, client):
+    """Only the database is far, so a message that did not wait would be well ahead."""
+    db.rows(SPY)
+    db.rows("CREATE TABLE effect (on_time boolean)")
+    on_time = "clock_timestamp() >= current_setting('scheduler.scheduled_for')::timestamptz"
+    db.put_sql("statement", f"INSERT INTO effect SELECT {on_time}", SECONDLY)
+    db.put("message", "nats_publish", {"subject": "tick"}, SECONDLY)
+    db.put("doomed", "nats_publish", {"subject": "no subject"}, SECONDLY)
+    lateness = []
+
+    def hear(message):
+        due = datetime.fromisoformat(message.headers["Scheduler-Scheduled-For"])
+        lateness.append(time.time() - due.timestamp())
+
+    client.respond("tick", hear)
+    with Proxy(db.postgres.port, delay=0.01) as proxy:
+        start(db, proxy.url(db.url), NATS_URL=nats.url)
+        wait_for(lambda: db.value("SELECT count(*) FROM claim WHERE ahead") >= 9, 120)
+        wait_for(lambda: db.firings("statement", "succeeded") and lateness)
+    assert min(lateness) >= 0
+    assert db.value("SELECT bool_and(on_time) FROM effect")
+    assert db.value("SELECT bool_and(started_on_time) FROM claim")
+    early = "SELECT * FROM scheduler.firings WHERE least(started_at, ended_at) < scheduled_for"
+    assert not db.rows(early)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "pause('job')",
+        "remove_job('job')",
+        f"put_job('job', '{NEVER}', 'execute_sql', '{{}}')",
+    ],
+)
+def test_a_change_takes_effect_after_what_was_claimed_ahead(db, change):
+    db.put_sql("job", "SELECT 1")
+    db.rows(
+        f"""DO $$ DECLARE instant timestamptz := clock_timestamp() + '90 ms'; BEGIN
+            UPDATE scheduler.job SET last_claimed = instant;
+            PERFORM scheduler.{change};
+            ASSERT clock_timestamp() >= instant;
+        END $$"""
+    )
+    assert db.value("SELECT max(version) FROM scheduler.job_versions") == 2
+
+
+def test_so_does_a_freeze(db):
+    db.rows(
+        """DO $$ DECLARE instant timestamptz := clock_timestamp() + '90 ms'; BEGIN
+            INSERT INTO scheduler.running
+                (id, scheduled_for, started_at, job_version, manual, job_name, action)
+            VALUES (1, instant, instant, 1, false, 'job', 'none');
+            PERFORM scheduler.freeze();
+        END $$"""
+    )
+    assert db.value("SELECT frozen_at FROM scheduler.overview") >= db.firing(1).scheduled_for
+
+
+def test_a_skip_is_judged_only_while_the_other_firing_is_at_work(db, start):
+    """One job never ends. The other is fired by hand just after each claim of its own."""
+    db.rows(SKIP_SPY)
+    db.put_sql("endless", AT_THE_GATE, SECONDLY)
+    db.put_sql("brief", "SELECT 1", SECONDLY)
+    with gate(db), Proxy(db.postgres.port, delay=0.015) as proxy:
+        start(db, proxy.url(db.url))
+        wait_for(lambda: blocked(db))
+        for _ in range(4):
+            db.rows("SELECT pg_sleep_until(date_trunc('second', now()) + '1.94 s')")
+            db.fire("brief")
+        wait_for(lambda: len(db.firings("endless", "skipped")) > 3)
+    assert db.value("SELECT bool_and(on_time) FROM skip")
+
+
+def test_a_change_does_not_wait_for_a_clock_that_was_put_back(db):
+    db.put_sql("job", "SELECT 1")
+    db.rows(
+        "UPDATE scheduler.job SET last_claimed = now() + '1 day'; SET statement_timeout = '20s'"
+    )
+    db.rows("SELECT scheduler.pause('job')")
+    assert db.status("job").state == "paused"
+
+
+def test_nor_does_a_firing():
+    clock = Clock(Intervals())
+    clock.cycle_took(60)
+    clock.beaten(time.monotonic(), first_reading=5000, last_reading=1000)
+    assert clock.surely_passed(5000) <= time.monotonic() + 0.1
