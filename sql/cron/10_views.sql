@@ -37,11 +37,16 @@ FROM cron.present_job;
 CREATE OR REPLACE VIEW cron.visible_id WITH (security_barrier) AS
 SELECT DISTINCT i.jobid FROM scheduler.cron_id i
 WHERE has_schema_privilege('scheduler', 'USAGE')
-  AND (SELECT (SELECT sees_all FROM scheduler.reader)
-              OR v.tenant_id = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[])
-       FROM scheduler.job_version v WHERE v.name = i.job_name AND v.version = i.first_version)
-  AND (SELECT true FROM scheduler.all_firings f WHERE f.job_name BETWEEN i.job_name AND i.job_name
-       ORDER BY f.job_name DESC, f.id DESC LIMIT 1);
+  -- The name comes first, so that another tenant's job costs a member no probe of an index.
+  -- With = for BETWEEN, the probe looks costly enough for a second of compiling.
+  AND CASE WHEN (SELECT sees_all FROM scheduler.reader)
+                OR split_part(i.job_name, '/', 1) IN (SELECT name FROM scheduler.member_tenants)
+                   AND (SELECT v.tenant_id FROM scheduler.job_version v
+                        WHERE v.name BETWEEN i.job_name AND i.job_name AND v.version = i.first_version
+                        LIMIT 1)
+                       = ANY ((SELECT tenant_ids FROM scheduler.reader)::uuid[])
+           THEN (SELECT true FROM scheduler.all_firings f WHERE f.job_name BETWEEN i.job_name AND i.job_name
+                 ORDER BY f.job_name DESC, f.id DESC LIMIT 1) END;
 
 -- Whoever may write to a view may LOCK it, and with it every table that it reads, which would stop
 -- all firings. LOCK does not look into a function, while the planner looks into one like these two.

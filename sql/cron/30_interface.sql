@@ -89,9 +89,19 @@ BEGIN
     RETURN NULL;
 END $$;
 
-CREATE OR REPLACE TRIGGER keep_history BEFORE DELETE ON cron.job_run_details
+-- Many have a job that deletes old runs. With triggers alone it would read them all, to delete none.
+-- Were this view made from that one, an upgrade could drop neither.
+CREATE OR REPLACE VIEW cron.no_runs AS
+SELECT NULL::bigint AS jobid, NULL::bigint AS runid, NULL::integer AS job_pid, '' AS database,
+       '' AS username, '' AS command, '' AS status, '' AS return_message,
+       NULL::timestamptz AS start_time, NULL::timestamptz AS end_time
+WHERE false;
+CREATE OR REPLACE RULE keep_history AS ON DELETE TO cron.job_run_details
+    DO INSTEAD DELETE FROM cron.no_runs RETURNING no_runs.*;
+
+CREATE OR REPLACE TRIGGER keep_history BEFORE DELETE ON cron.no_runs
     EXECUTE FUNCTION cron.keep_history();
-CREATE OR REPLACE TRIGGER keep_rows INSTEAD OF DELETE ON cron.job_run_details
+CREATE OR REPLACE TRIGGER keep_rows INSTEAD OF DELETE ON cron.no_runs
     FOR EACH ROW EXECUTE FUNCTION cron.keep_history();
 CREATE OR REPLACE TRIGGER guard INSTEAD OF INSERT OR UPDATE ON cron.job_run_details
     FOR EACH ROW EXECUTE FUNCTION scheduler.refuse_view_write('only a daemon writes history');

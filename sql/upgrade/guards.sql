@@ -61,8 +61,9 @@ BEGIN
             WHEN 'TABLE' THEN c.relkind IN ('r', 'p') AND o.name <> ALL (open_tables)
                  AND NOT starts_with(o.short_name, 'upgrade_')
                  AND (a.names IS NOT NULL OR o.oid NOT IN (SELECT oid FROM scheduler.upgrade_old_object))
-            -- Those two have triggers of their own.
-            WHEN 'VIEW' THEN o.oid = ANY (api_objects) AND o.name NOT IN ('cron.job', 'cron.job_run_details')
+            -- Those have triggers of their own.
+            WHEN 'VIEW' THEN o.oid = ANY (api_objects)
+                 AND o.name NOT IN ('cron.job', 'cron.job_run_details', 'cron.no_runs')
             END
     LOOP
         IF target.kind = 'VIEW' THEN

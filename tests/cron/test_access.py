@@ -12,7 +12,7 @@ MANAGE |= {f"EXECUTE {name}" for name in ("schedule", "schedule_in_database", "a
 MANAGE |= {f"EXECUTE {name}" for name in ("unschedule", "put", "change", "remove")}
 PRIVATE = {
     *("definition", "present_job", "write_job", "keep_history", "keep_jobids", "privileges_of"),
-    *("tenant_for", "full_name", "lock_job", "edited"),
+    *("tenant_for", "full_name", "lock_job", "edited", "no_runs"),
 }
 
 OPEN_TO = """

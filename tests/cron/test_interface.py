@@ -13,6 +13,7 @@ from tests.support.database import NEVER, Database
 from tests.support.manual import example
 from tests.support.roles import allow_role
 from tests.support.servers import wait_for
+from tests.support.staging import long_history, rows_read
 
 CALLS = (Path(__file__).parent / "calls.sql").read_text()
 # They follow those of the file, one to a line.
@@ -267,6 +268,27 @@ def test_runs(cron, roles, start):
     assert all(run.start_time <= run.end_time for run in runs[1:])
 
 
+def test_a_job_that_deletes_old_runs_reads_none(cron, roles):
+    member = roles.member("a")
+    cron.put_sql("a/j", "SELECT 1")
+    long_history(cron, "a/j", 50)
+    delete = """WITH gone AS (DELETE FROM cron.job_run_details WHERE end_time <= now() RETURNING *)
+                SELECT runid FROM gone"""
+    assert rows_read(member.conn, delete, "scheduler.finished") == ([], 0)
+    assert member.value("SELECT count(*) FROM cron.job_run_details") == 50
+
+
+def test_a_members_runs_are_found_without_a_look_at_other_jobs(cron, roles):
+    member = roles.member("a")
+    cron.put_sql("a/j", "SELECT 1")
+    for n in range(30):
+        cron.put_sql(f"j{n}", "SELECT 1")
+        long_history(cron, f"j{n}", 100)
+    long_history(cron, "a/j", 1)
+    runs, read = rows_read(member.conn, "TABLE cron.job_run_details", "scheduler.finished")
+    assert len(runs) == 1 and read < 10
+
+
 def test_a_list_of_statements_returns_its_last_tag(cron, start):
     start(cron)
     cron.once("execute_sql", {"statement": ["RESET ALL", "VALUES (1), (2)"]})
@@ -291,3 +313,12 @@ def test_a_run_keeps_the_role_that_it_ran_as(cron, roles, start):
     assert cron.rows(ran_as) == [(first,), (second,)]
     cron.rows("SELECT scheduler.remove_job('a/j'), scheduler.remove_tenant('a')")
     assert cron.rows(ran_as) == [(first,), (second,)]
+
+
+def test_no_function_that_forbids_a_plan_has_its_statements_compiled(cron):
+    """What cannot avoid the forbidden plan looks costly, and takes half a second to compile."""
+    forbidding = cron.rows(
+        "SELECT proname, 'jit=off' = ANY (proconfig) AS spared FROM pg_proc"
+        " WHERE proconfig::text ~ 'enable_[a-z]+=off'"
+    )
+    assert forbidding and [row.proname for row in forbidding if not row.spared] == []
