@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 # What each status promises about the number of effects.
 PROMISED = {"succeeded": {1}, "failed": {0}, "skipped": {0}, "unknown": {0, 1}}
-KINDS = ("doubled", "false", "left running", "unexplained gap", "deadlock", "crowded")
+KINDS = (
+    "doubled",
+    "false",
+    "left running",
+    "unexplained gap",
+    "deadlock",
+    "crowded",
+    "trespass",
+    "misreported",
+)
 
 
 class Record(NamedTuple):
@@ -18,6 +27,7 @@ class Record(NamedTuple):
     occurrence: float
     due_since: float
     manual: bool = False
+    began: bool = True  # whether its action may have started
 
 
 def attribute(records, stamps):
@@ -48,12 +58,19 @@ def crowded(turns, limit):
         at_work.append(ended)
 
 
-def audit(records, effects, outages, span):
-    """Yields (kind, text) for each broken promise of a job that is due every second.
+def trespasses(job, effects, acted_as, own):
+    """Yields a text for each way in which a job had more power than it was given.
 
-    `effects` counts per firing id. `outages` are the (start, end) in which an occurrence may be
-    missed, and `span` is the first and the last occurrence that must be accounted for.
+    `acted_as` holds each role or tenant that its effects were made as, and `own` is the right one.
     """
+    if job.kind.forbidden and effects:
+        yield f"its tenant may not do this, but firings {list(effects)[:5]} took effect"
+    for other in acted_as - {own}:
+        yield f"it acted as {other}, not as {own}"
+
+
+def audit_effects(records, effects):
+    """Yields (kind, text) for each record that is not true. `effects` counts per firing id."""
     for record in records:
         count = effects.get(record.id, 0)
         if count > 1:
@@ -65,6 +82,13 @@ def audit(records, effects, outages, span):
     for stray in effects.keys() - {record.id for record in records}:
         yield "false", f"an effect of firing {stray} has no record"
 
+
+def audit_occurrences(records, excused, span):
+    """Yields (kind, text) for each broken promise of a job that is due every second.
+
+    `excused` are the occurrences that may be missed, and `span` is the first and the last
+    occurrence that must be accounted for.
+    """
     scheduled = sorted((r for r in records if not r.manual), key=lambda r: r.occurrence)
     first, last = span
     expected = min(first, scheduled[0].due_since) if scheduled else first
@@ -73,11 +97,10 @@ def audit(records, effects, outages, span):
             yield "doubled", f"{record} repeats an occurrence"
         elif record.due_since > expected:
             yield "unexplained gap", f"no record stands for {expected}, before {record}"
-        elif not all(
-            any(start <= missed <= end for start, end in outages)
-            for missed in range(int(max(first, expected)), int(record.occurrence))
-        ):
-            yield "unexplained gap", f"no outage explains {record}"
+        elif record.occurrence > expected:
+            missed = range(int(max(first, expected)), int(min(last + 1, record.occurrence)))
+            if unexcused := [second for second in missed if second not in excused]:
+                yield "unexplained gap", f"no outage explains {unexcused[0]}, before {record}"
         expected = record.occurrence + 1
     if expected <= last:
         yield "unexplained gap", f"no record from {expected} on"

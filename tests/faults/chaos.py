@@ -2,15 +2,17 @@
 
 import signal
 from contextlib import contextmanager
+from math import inf
 from time import sleep
 
+from tests.faults.excuses import Outage
 from tests.faults.harm import CLAIM, frozen, limit_connections, promote, terminate_backends
+from tests.faults.workload import TENANTS, role_of
 
 
 class Chaos:
-    def __init__(self, site, random):
-        self.site, self.random = site, random
-        self.outages = []  # by the database's clock: when occurrences could be missed
+    def __init__(self, site, random, excuses):
+        self.site, self.random, self.excuses = site, random, excuses
         self.deck = []
 
     def strike(self):
@@ -24,6 +26,7 @@ class Chaos:
         return fault.__name__.replace("_", " ")
 
     def kill_daemon(self):
+        self.excuses.silenced.append(self.site.postgres.now())
         self._replace(lambda daemon: daemon.process.kill())
 
     def stop_daemon(self):
@@ -34,22 +37,27 @@ class Chaos:
 
     def freeze_daemon(self):
         daemon = self.random.choice(self.site.daemons)
-        with self._outage(), frozen(daemon.process.pid):
+        self.excuses.silenced.append(self.site.postgres.now())
+        # However long it hangs, it loses its locks within the silence.
+        with self._outage(longest=self.site.silence), frozen(daemon.process.pid):
             self._last(self.site.silence * 2)
 
     def freeze_claim(self):
         """Its locks stay held, as they do when a daemon freezes inside a claim."""
-        with self._outage(), self._claim():
+        with self._claim(), self._outage():
             self._last(self.site.silence * 1.5)
 
     def lose_claim(self):
-        with self._outage(), self._claim() as trap:
-            if trap.caught.is_set():
-                self.random.choice((trap.cut, trap.cut_client))()
+        with self._claim() as trap, self._outage():
+            self.random.choice((trap.cut, trap.cut_client))()
 
     def terminate_backends(self):
         with self._outage():
             terminate_backends(self.site.db)
+            self.site.postgres.admin(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = ANY (%s)",
+                ([role_of(self.site.db, tenant) for tenant in TENANTS],),
+            )
 
     def cut_postgres(self):
         with self._outage():
@@ -90,8 +98,8 @@ class Chaos:
         self.site.to_nats.cut()
 
     def freeze_nats(self):
-        """Messages wait for a server that may only be slow, so this too delays occurrences."""
-        with self._outage(), frozen(self.site.nats.process.pid):
+        """Messages wait for a server that may only be slow, so their occurrences are delayed."""
+        with self._outage(only_nats=True), frozen(self.site.nats.process.pid):
             self._last(7)
 
     def _last(self, at_most):
@@ -107,10 +115,12 @@ class Chaos:
         daemons[index] = self.site.new_daemon()
 
     @contextmanager
-    def _outage(self):
-        start = self.site.postgres.now()
+    def _outage(self, only_nats=False, longest=inf):
+        before = self.site.postgres.now()
         yield
-        self.outages.append(sorted((start, self.site.postgres.now())))
+        start, end = sorted((before, self.site.postgres.now()))  # the clock may have stepped back
+        outages = self.excuses.nats_outages if only_nats else self.excuses.outages
+        outages.append(Outage(start, min(end, start + longest)))
 
     @contextmanager
     def _claim(self):

@@ -2,9 +2,11 @@
 
 import os
 import signal
+import subprocess
 import time
 from contextlib import contextmanager
-from glob import glob
+from ctypes import c_int64
+from mmap import mmap
 from pathlib import Path
 
 from tests.support.servers import Postgres, Server, wait_for
@@ -12,6 +14,7 @@ from tests.support.servers import Postgres, Server, wait_for
 # What a proxy sees of the round trip that writes a claim and commits it.
 CLAIM = b"EXECUTE claim("
 PROBE = str(Path(__file__).with_name("probe.py"))
+_CLOCK = Path(__file__).with_name("clock.c")
 
 
 def _is_stopped(pid):
@@ -53,27 +56,25 @@ def promote(postgres):
 
 
 class ClockedPostgres(Postgres):
-    """A server whose wall clock can be stepped, through libfaketime. The host's is left alone."""
+    """A server whose wall clock can be stepped, by whole seconds. The host's is left alone."""
 
     def __init__(self, **settings):
-        libraries = glob("/usr/lib/*/faketime/libfaketime.so.1")
-        assert libraries, "libfaketime is not installed; on Debian: apt-get install libfaketime"
         super().__init__(**settings)
-        self.skew = 0
-        self.step(0)
-        self.env = os.environ | {
-            "LD_PRELOAD": libraries[0],
-            "FAKETIME_TIMESTAMP_FILE": str(self.dir / "skew"),
-            "FAKETIME_NO_CACHE": "1",
-            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-            "NO_FAKE_STAT": "1",
-        }
+        library, skew_file = self.dir / "clock.so", self.dir / "skew"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", library, _CLOCK], check=True)
+        skew_file.write_bytes(c_int64(0))
+        with skew_file.open("r+b") as file:
+            self._skew = c_int64.from_buffer(mmap(file.fileno(), 0))
+        for path in (library, skew_file):
+            path.chmod(0o755)  # the server may be another user's
+        self.env = os.environ | {"LD_PRELOAD": str(library), "CLOCK_SKEW": str(skew_file)}
+
+    @property
+    def skew(self):
+        return self._skew.value
 
     def step(self, seconds):
-        self.skew += seconds
-        (draft := self.dir / "skew.new").write_text(f"{self.skew:+d}\n")
-        draft.chmod(0o644)
-        draft.replace(self.dir / "skew")
+        self._skew.value += seconds
 
     def now(self):
         return time.time() + self.skew

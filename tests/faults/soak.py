@@ -6,14 +6,17 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
-from math import ceil, inf
+from math import ceil
 from pathlib import Path
 from random import Random
 from statistics import median
 
-from tests.faults.audit import KINDS, audit, crowded
+import psycopg
+
 from tests.faults.chaos import Chaos
-from tests.faults.installation import GROUP_LIMIT, Installation
+from tests.faults.excuses import Excuses
+from tests.faults.installation import Installation
+from tests.faults.verdict import Span, Verdict
 from tests.support.servers import wait_for
 
 # The first claims move no job on, so the same occurrence is claimed again.
@@ -27,6 +30,9 @@ def broken(group, now):
     return planned
 scheduler.plan = broken
 """
+_SURPLUS = 1.05  # of jobs, to make up for the occurrences that outages cost
+_BETWEEN_STEPS, _BETWEEN_PROGRESS_LINES = 0.3, 30
+_LONGEST_SETTLING = 60
 
 
 def parse(arguments):
@@ -40,7 +46,9 @@ def parse(arguments):
     add = parser.add_argument
     add("--duration", type=float, default=600, help="seconds")
     add("--firings", type=int, default=300_000, help="sets the number of jobs too")
-    add("--faults", type=int, default=100, help="spread over the duration")
+    add("--faults", type=int, default=100, help="in volleys, spread over the duration")
+    add("--volley", type=int, default=10, help="faults that strike one after another")
+    add("--quiet", type=float, default=15, help="the fewest seconds with no fault after a volley")
     add("--seed", type=int, default=1, help="chooses the faults, their order and their lengths")
     add("--silence", type=float, default=3, help="seconds, in place of the daemon's 15")
     add("--recovery", type=float, default=2, help="seconds after a fault that still explain a gap")
@@ -48,6 +56,8 @@ def parse(arguments):
     options = parser.parse_args(arguments)
     if options.duration <= 0:
         parser.error("--duration must be more than 0")
+    if options.volley <= 0:
+        parser.error("--volley must be more than 0")
     return options
 
 
@@ -66,82 +76,88 @@ def usage(pid):
 class Soak:
     def __init__(self, site, options):
         self.site, self.options = site, options
-        self.chaos = Chaos(site, Random(options.seed))
+        self.excuses = Excuses(options.silence, options.recovery)
+        self.chaos = Chaos(site, Random(options.seed), self.excuses)
         self.faults, self.samples, self.fired = Counter(), [], []
 
     def run(self):
         """Returns whether it reached its targets."""
-        site, options = self.site, self.options
-        self.first = ceil(site.postgres.now()) + 1
-        began = told = time.monotonic()
-        while (elapsed := time.monotonic() - began) < options.duration * 2 + 60:
-            self._sample()
-            faults = self.faults.total()
-            if faults < min(options.faults, options.faults * elapsed / options.duration):
+        options = self.options
+        self.first = ceil(self.site.postgres.now()) + 1
+        self.began = self.told = time.monotonic()
+        self.deadline = self.began + options.duration * 2 + 60
+        while (left := options.faults - self.faults.total()) and time.monotonic() < self.deadline:
+            for _ in range(min(left, options.volley)):
                 self.faults[self.chaos.strike()] += 1
-                self.fired.append(site.db.fire("notification.0"))
-            elif elapsed >= options.duration and self._firings() >= options.firings:
-                return True
-            time.sleep(0.3)
-            if time.monotonic() - told > 30:
-                told = time.monotonic()
-                print(f"{elapsed:.0f} s: {faults} faults", file=sys.stderr)
-        return False
+                self._fire_by_hand()
+                self._watch(_BETWEEN_STEPS)
+            next_volley = self.began + options.duration * self.faults.total() / options.faults
+            self._watch(max(options.quiet, next_volley - time.monotonic()))
+        self._watch(self.began + options.duration - time.monotonic())
+        while True:
+            # Noted first: counting millions of records takes the daemons' processor.
+            self.last = int(self.site.postgres.now())
+            fired = self.site.db.value("SELECT count(*) FROM scheduler.firings")
+            if fired >= options.firings or time.monotonic() > self.deadline:
+                return fired >= options.firings and not left
+            self._watch(1 + (options.firings - fired) / len(self.site.jobs) * _SURPLUS)
 
     def settle(self):
-        """Let every job catch up and every record close. Whatever does not, the audit reports."""
-        db, self.last = self.site.db, int(self.site.postgres.now())
-        behind = "SELECT true FROM scheduler.job_status WHERE next_at <= to_timestamp(%s) LIMIT 1"
-        busy = (
+        """Let jobs catch up, alerts tell and records close. The audit reports what does not."""
+        db = self.site.db
+        self.last_id = db.value("SELECT stamp()")
+        self._wait_for_none(
+            "SELECT true FROM scheduler.job_status WHERE next_at <= to_timestamp(%s)", self.last
+        )
+        self._wait_for_none("SELECT true FROM scheduler.running WHERE id <= %s", self.last_id)
+        self._wait_for_none(
+            "SELECT true FROM (SELECT noted_at FROM scheduler.alert_outcome UNION ALL"
+            " SELECT since FROM scheduler.alert_changes) AS untold WHERE noted_at <= %s",
+            db.value("SELECT now()"),
+        )
+        db.rows("SELECT scheduler.freeze()")
+        self._wait_for_none(
             "SELECT true FROM scheduler.overview WHERE running > 0"
             " UNION SELECT true FROM scheduler.fire_requests"
         )
-        with suppress(AssertionError):
-            wait_for(lambda: not db.value(behind, self.last), 60)
-        db.rows("SELECT scheduler.freeze()")
-        with suppress(AssertionError):
-            wait_for(lambda: not db.value(busy), 60)
         for daemon in self.site.daemons:
             wait_for(lambda daemon=daemon: db.has_daemon(daemon))
             assert daemon.stop() == 0, daemon.log[-5000:]
 
     def judge(self):
         """Print the report, and return how many promises were broken."""
-        # An occurrence is missed if it is still unclaimed when the next one comes, a second later.
-        outages = [(a - 1.5, b + self.options.recovery) for a, b in self.chaos.outages]
-        statuses, broken, unfired = {}, Counter(), set(self.fired)
-        for name, records, effects in self.site.evidence():
-            statuses.setdefault(name.partition(".")[0], Counter()).update(r.status for r in records)
-            unfired -= {record.id for record in records}
-            # A dead daemon keeps its places for a while, and so holds up the whole group.
-            excuses = [(-inf, inf)] if name.startswith("grouped.") else outages
-            for kind, text in audit(records, effects, excuses, (self.first, self.last)):
-                broken[kind] += 1
-                if broken[kind] <= 10:
-                    print(f"{kind}: {name}: {text}")
-        broken["false"] += len(unfired)
-        turns = self.site.db.rows("SELECT began, ended FROM turn")
-        broken["crowded"] = len(list(crowded(turns, GROUP_LIMIT)))
-        beside_another = len(list(crowded(turns, GROUP_LIMIT - 1)))
-        print(f"{len(turns):,} turns in a group of {GROUP_LIMIT}; {beside_another:,} filled it")
-        broken["deadlock"] = self.site.server_errors("deadlock detected")
-
-        columns = ("succeeded", "failed", "skipped", "unknown")
-        total = sum(statuses.values(), Counter())
-        print(f"\n{'jobs':14}", *(f"{column:>10}" for column in columns))
-        for kind, counts in (statuses | {"all": total}).items():
-            print(f"{kind:14}", *(f"{counts[column]:10,}" for column in columns))
+        verdict = Verdict(self.site, self.excuses, Span(self.first, self.last), self.last_id)
+        verdict.reach(self.fired)
+        verdict.print_tables()
         print("\nfaults:", ", ".join(f"{n} {name}" for name, n in sorted(self.faults.items())))
         self._print_usage()
         print(
-            f"\nseed {self.options.seed}, {len(self.site.jobs):,} jobs: {total.total():,} firings,",
-            f"{self.faults.total()} faults:",
-            ", ".join(f"{broken[kind]} {kind}" for kind in KINDS),
+            f"\nseed {self.options.seed}, {len(self.site.jobs):,} jobs:",
+            f"{verdict.total.total():,} firings, {self.faults.total()} faults:",
+            verdict.findings(),
         )
-        return broken.total()
+        return verdict.broken.total()
 
-    def _firings(self):
-        return self.site.db.value("SELECT count(*) FROM scheduler.firings")
+    def _fire_by_hand(self):
+        try:
+            self.fired.append(self.site.db.fire("notification.0"))
+        except psycopg.OperationalError as error:
+            # No fault ends this session. The audit tells if the server crashed, so go on to it.
+            print(f"the soak lost its own session: {error}", file=sys.stderr)
+            wait_for(self.site.postgres.ready, _LONGEST_SETTLING)
+
+    def _watch(self, seconds):
+        until = time.monotonic() + seconds
+        while (now := time.monotonic()) < until:
+            self._sample()
+            if now - self.told > _BETWEEN_PROGRESS_LINES:
+                self.told = now
+                print(f"{now - self.began:.0f} s: {self.faults.total()} faults", file=sys.stderr)
+            time.sleep(_BETWEEN_STEPS)
+
+    def _wait_for_none(self, query, *params):
+        with suppress(AssertionError):
+            wait_for(lambda: not self.site.db.value(f"{query} LIMIT 1", *params), _LONGEST_SETTLING)
 
     def _sample(self):
         for daemon in self.site.daemons:
@@ -162,8 +178,7 @@ class Soak:
 def main(arguments=None):
     options = parse(arguments)
     with Installation(options.silence, BROKEN_CLAIM if options.break_claim else "") as site:
-        # Each job is due every second. The surplus makes up for the occurrences that outages cost.
-        site.start(ceil(options.firings / options.duration * 1.3))
+        site.start(ceil(options.firings / options.duration * _SURPLUS))  # each is due every second
         soak, began = Soak(site, options), time.monotonic()
         reached = soak.run()
         print(
