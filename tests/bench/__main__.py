@@ -2,7 +2,18 @@
 
 import argparse
 
-from tests.bench import bursts, neighbours, night, punctuality, scale, service, tenants, timeline
+from tests.bench import (
+    bursts,
+    dump,
+    features,
+    neighbours,
+    night,
+    punctuality,
+    scale,
+    service,
+    tenants,
+    timeline,
+)
 from tests.bench.testbed import Testbed, hardware
 
 PARTS = {
@@ -11,6 +22,7 @@ PARTS = {
     "variety": bursts.variety,
     "single": bursts.single_file,
     "lateness": punctuality.lateness,
+    "distance": punctuality.distance,
     "notice": punctuality.notice,
     "neighbours": neighbours.frequent_job,
     "scale": scale.large_tables,
@@ -23,7 +35,9 @@ PARTS = {
     "requests": service.requests,
     "events": service.events,
     "floods": service.floods,
+    "interfaces": features.interfaces,
     "queue": scale.full_queue,
+    "dump": dump.open_transaction,
     "sustained": punctuality.sustained,
 }
 

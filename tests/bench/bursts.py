@@ -6,14 +6,10 @@ import sys
 import tempfile
 import zoneinfo
 from datetime import datetime
-from functools import partial
-from pathlib import Path
 
 from tests.bench import noop, peers
-from tests.bench.testbed import WORK, seconds, show
-from tests.support.proxy import Proxy
+from tests.bench.testbed import WORK, last_release, seconds, show
 from tests.support.servers import ROOT
-from tests.upgrade.releases import RELEASES, Release
 
 
 def against_peers(testbed):
@@ -32,32 +28,22 @@ def against_peers(testbed):
     show(
         f"{testbed.jobs:,} statements",
         f"{rate:,.0f}/s: {rate / best:.1f} x pg_cron, {rate / inserting:.1f} x APScheduler",
-        "15 x and 4 x",
-        rate >= 15 * best and rate >= 4 * inserting,
+        "25 x and 7 x",
+        rate >= 25 * best and rate >= 7 * inserting,
     )
-    for work, times in zip(list(WORK)[1:], (20, 20, 7, 7), strict=True):
+    for work, times in zip(list(WORK)[1:], (35, 35, 21, 21), strict=True):
         rate = testbed.baseline(work)[0]
         figure = f"{rate:,.0f}/s: {rate / publishing:.1f} x APScheduler"
         show(f"{testbed.jobs:,} {work}", figure, f"{times} x", rate >= times * publishing)
 
 
 def against_release(testbed):
-    with tempfile.TemporaryDirectory() as folder:
-        release = Release(*RELEASES[-1], Path(folder))
-        release.unpack()
-        with (
-            testbed.database(release) as old,
-            testbed.daemon(old, command=[sys.executable, f"{folder}/scheduler.py"]),
-            testbed.database() as new,
-            testbed.daemon(new),
-        ):
-            for work, kind in WORK.items():
-                before, rate = testbed.in_turn(
-                    *(partial(testbed.vacuumed_burst, db, [kind]) for db in (old, new))
-                )
-                share = rate / before
-                figure = f"{rate:,.0f}/s: {share:.0%} of the last release"
-                show(f"{testbed.jobs:,} {work}", figure, "95%", share >= 0.95)
+    with last_release() as release:
+        for work, kind in WORK.items():
+            before, rate = testbed.against(release, kind)
+            share = rate / before
+            figure = f"{rate:,.0f}/s: {share:.0%} of the last release"
+            show(f"{testbed.jobs:,} {work}", figure, "95%", share >= 0.95)
 
 
 def all_different(instant, jobs):
@@ -73,14 +59,17 @@ def all_different(instant, jobs):
 
 
 def variety(testbed):
-    """What is easy to leave slow. None has a target."""
+    """What is easy to leave slow."""
 
     def row(what, kinds, **options):
         rate, memory = testbed.fresh_rate(kinds, **options)
         show(what, f"{rate:,.0f}/s in {memory:.0f} MB")
 
     statement, notification = WORK["statements"], WORK["notifications"]
-    row("Notifications, all schedules and zones different", [notification], schedules=all_different)
+    rate, memory = testbed.fresh_rate([notification], schedules=all_different)
+    share = rate / testbed.baseline("notifications")[0]
+    figure = f"{rate:,.0f}/s in {memory:.0f} MB: {share:.0%} of the plain rate"
+    show("Notifications, all schedules and zones different", figure, "70%", share >= 0.7)
     row("All five kinds mixed", list(WORK.values()))
     for work in ("notifications", "queue messages"):
         action, payload = WORK[work]
@@ -89,10 +78,8 @@ def variety(testbed):
     row("Failing statements", [("execute_sql", {"statement": "SELECT 1/0"})], status="failed")
     own = {"SCHEDULER_HANDLERS": noop.__file__}
     row("A user's handler that does nothing", [(noop.ACTION, {})], env=own, effects=False)
-    with Proxy(testbed.postgres.port, delay=0.001) as proxy:
-        for work, kind in (("Statements", statement), ("Notifications", notification)):
-            row(f"{work}, two daemons", [kind], daemons=2)
-            row(f"{work}, 2 ms to the database and back", [kind], url=lambda db: proxy.url(db.url))
+    row("Statements, two daemons", [statement], daemons=2)
+    row("Notifications, two daemons", [notification], daemons=2)
 
 
 def single_file(testbed):

@@ -19,33 +19,32 @@ from tests.support.servers import wait_for
 
 
 @contextmanager
-def pg_cron(testbed, background):
-    """A database with pg_cron in it. The server is restarted, as pg_cron requires."""
-    server, before = testbed.postgres, testbed.postgres.settings
-    with testbed.database() as db:
-        db.close()
-        server.stop()
-        server.settings = before | {
-            "shared_preload_libraries": "pg_cron",
-            "cron.database_name": db.name,
-            "cron.host": "127.0.0.1",
-            "cron.max_running_jobs": 32,
-            "cron.use_background_workers": "on" if background else "off",
-        }
-        server.start()
-        grant = f"CREATE EXTENSION pg_cron; GRANT USAGE ON SCHEMA cron TO {db.name}"
-        server.admin(grant, database=db.name)
-        yield db
-        db.close()
-        server.stop()
-        server.settings = before
-        server.start()
+def pg_cron(db, background):
+    """Puts pg_cron into the database. The server is restarted, as pg_cron requires."""
+    server, before = db.postgres, db.postgres.settings
+    db.close()
+    server.stop()
+    server.settings = before | {
+        "shared_preload_libraries": "pg_cron",
+        "cron.database_name": db.name,
+        "cron.host": "127.0.0.1",
+        "cron.max_running_jobs": 32,
+        "cron.use_background_workers": "on" if background else "off",
+    }
+    server.start()
+    grant = f"CREATE EXTENSION pg_cron; GRANT USAGE ON SCHEMA cron TO {db.name}"
+    server.admin(grant, database=db.name)
+    yield
+    db.close()
+    server.stop()
+    server.settings = before
+    server.start()
 
 
 def pg_cron_rate(testbed, background):
     """Its jobs fire at the top of a minute. Any that it drops are left out of its count."""
     rates = []
-    with pg_cron(testbed, background) as db:
+    with testbed.database() as db, pg_cron(db, background):
         for _ in range(testbed.repeats):
             testbed.reset(db)
             due = int(time.time() + 3 + testbed.jobs / 3000) // 60 * 60 + 60

@@ -1,11 +1,29 @@
 """How late things happen: a lone job, a change made in SQL, and a steady load."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from statistics import median
 
+import psycopg
+
 from tests.bench import peers
-from tests.bench.testbed import INSERT, WORK, daily_at, peak_megabytes, put, show, sleep_until
+from tests.bench.testbed import (
+    EFFECTS,
+    INSERT,
+    WORK,
+    last_release,
+    peak_megabytes,
+    put,
+    seconds,
+    show,
+    sleep_until,
+)
+from tests.faults.harm import ClockedPostgres
+from tests.support.database import Database
+from tests.support.proxy import Proxy
+
+SERVERS_PER_MODE, MINUTES = 7, 3
+TURN = 4  # seconds: pg_cron fires at the start of a server's, and we in the middle
 
 
 def _milliseconds_late(db):
@@ -14,51 +32,78 @@ def _milliseconds_late(db):
     return [row[0] for row in db.rows(late)]
 
 
-def _p99(values):
-    return sorted(values)[int(len(values) * 0.99)]
-
-
-def _each_second(testbed):
-    with testbed.database() as db, testbed.daemon(db):
-        db.put_sql("job", INSERT, "1-59 * * * * *")
-        time.sleep(180)
+def _each_second(testbed, url=None):
+    with testbed.database() as db, testbed.daemon(db, url and url(db)):
+        db.put_sql("job", INSERT, "* * * * * *")
+        time.sleep(30)
         return _milliseconds_late(db)
 
 
-def _after_quiet(testbed):
-    """Seven daemons, each with a database and an instant of its own."""
+def _summary(late):
+    return f"median {median(late):.1f} ms late, {min(late):.1f} to {max(late):.1f} (of {len(late)})"
+
+
+def _each_minute(testbed):
+    """Ours, and pg_cron's in each mode, from the same servers.
+
+    pg_cron fires only on the minute, so each server's clock is shifted, to give it its own turn.
+    """
+    ours, theirs = [], {False: [], True: []}
     with ExitStack() as stack:
-        dbs = [stack.enter_context(testbed.database()) for _ in range(7)]
-        for db in dbs:
-            stack.enter_context(testbed.daemon(db))
-        first = int(time.time()) + 182
-        instants = [at for at in range(first, first + 20, 2) if at % 60]
-        for db, instant in zip(dbs, instants, strict=False):
-            db.put_sql("job", INSERT, daily_at(instant))
-        sleep_until(instants[-1])
-        late = [late for db in dbs for late in _milliseconds_late(db)]
-        assert len(late) == len(dbs)
-        return late
+        jobs = []
+        for turn, background in enumerate([*theirs] * SERVERS_PER_MODE):
+            server = ClockedPostgres(timezone="UTC")
+            server.step(turn * TURN)
+            stack.enter_context(server)
+            our_db, their_db = (stack.enter_context(closing(Database(server))) for _ in range(2))
+            our_db.close()
+            stack.enter_context(peers.pg_cron(their_db, background))
+            stack.enter_context(testbed.daemon(our_db))
+            jobs += (our_db, ours), (their_db, theirs[background])
+        for db, late in jobs:
+            db.rows(EFFECTS)
+            if late is ours:
+                db.put_sql("job", INSERT, f"{TURN // 2} * * * * *")
+            else:
+                db.rows("SELECT cron.schedule('* * * * *', %s)", INSERT)
+        time.sleep(MINUTES * 60 + 1)
+        for db, late in jobs:
+            late += _milliseconds_late(db)
+    return ours, theirs
 
 
 def lateness(testbed):
-    """Meanwhile pg_cron fires at each :00, which our jobs avoid, in one mode and then the other."""
-    ours, theirs = {}, []
-    cases = {"each second": _each_second, "after 3 minutes of quiet": _after_quiet}
-    for background, (when, measure) in enumerate(cases.items()):
-        with peers.pg_cron(testbed, background) as cron:
-            cron.rows("SELECT cron.schedule('* * * * *', %s)", INSERT)
-            ours[when] = measure(testbed)
-            theirs.append(median(_milliseconds_late(cron)))
-    figure = f"median {theirs[0]:.1f} ms late; with background workers {theirs[1]:.1f} ms"
-    show("pg_cron, a lone statement each minute", figure)
-    for when, late in ours.items():
-        show(
-            f"A lone statement {when}",
-            f"median {median(late):.1f} ms late, p99 {_p99(late):.1f} ms (of {len(late)})",
-            "pg_cron's median; 20 ms",
-            median(late) <= min(theirs) and _p99(late) < 20,
-        )
+    ours, theirs = _each_minute(testbed)
+    show("pg_cron, a lone statement each minute", _summary(theirs[False]))
+    show("The same, with background workers", _summary(theirs[True]))
+    best = min(map(median, theirs.values()))
+    for when, late in (("minute", ours), ("second", _each_second(testbed))):
+        share = median(late) / best
+        figure = f"{_summary(late)}: {share:.2f} of pg_cron's"
+        show(f"A lone statement each {when}", figure, "0.5", share <= 0.5)
+
+
+def distance(testbed):
+    with Proxy(testbed.postgres.port, delay=0.005) as proxy:
+
+        def far(db):
+            return proxy.url(db.url)
+
+        with psycopg.connect(proxy.url(testbed.postgres.url()), autocommit=True) as conn:
+            trip = seconds(lambda: conn.execute("SELECT"), 20) * 1000
+        away = f"{trip:.1f} ms to the database and back"
+        late = _each_second(testbed, far)
+        show(f"A lone statement, {away}", _summary(late), "2 trips", median(late) < 2 * trip)
+        with last_release() as release:
+            before, rate = testbed.against(release, WORK["statements"], far)
+        figure = f"{rate:,.0f}/s: {rate / before:.1f} x the last release"
+        show(f"Statements, {away}", figure, "2 x", rate >= 2 * before)
+        others = {
+            "Texts of two statements": ("execute_sql", {"statement": f"{INSERT}; SELECT"}),
+            "Notifications": WORK["notifications"],
+        }
+        for what, kind in others.items():
+            show(f"{what}, {away}", f"{testbed.fresh_rate([kind], url=far)[0]:,.0f}/s")
 
 
 def notice(testbed):

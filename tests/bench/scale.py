@@ -82,24 +82,43 @@ def large_tables(testbed):
         _commands(testbed, db)
         grow(db, testbed.jobs * 100, testbed.jobs * 500)
         stored = f"with {testbed.jobs * 100:,} jobs and {testbed.jobs * 1000:,} firings stored"
+        _idle_memory(testbed, db)
         for work in WORK:
-            with testbed.daemon(db) as daemon:
-                _compare(
-                    testbed, work, stored, testbed.rate(db, [WORK[work]]), peak_megabytes(daemon)
-                )
+            _beside_plain(testbed, db, work, stored)
     for work in ("statements", "notifications"):
         result = testbed.fresh_rate([WORK[work]], jobs=testbed.jobs * 10)
-        _compare(testbed, work, f"in a burst of {testbed.jobs * 10:,}", *result)
+        _compare(work, f"in a burst of {testbed.jobs * 10:,}", result, testbed.baseline(work))
 
 
-def _compare(testbed, work, how, rate, memory):
-    plain_rate, plain_memory = testbed.baseline(work)
+def _beside_plain(testbed, db, work, how):
+    with (
+        testbed.database() as plain,
+        testbed.daemon(plain) as plain_daemon,
+        testbed.daemon(db) as daemon,
+    ):
+        plain_rate, rate = testbed.in_turn(
+            *(partial(testbed.burst, each, [WORK[work]]) for each in (plain, db))
+        )
+        result = rate, peak_megabytes(daemon)
+        plain_result = plain_rate, peak_megabytes(plain_daemon)
+    _compare(work, how, result, plain_result, target=0.85 if work == "queue messages" else 0.8)
+
+
+def _compare(work, how, result, plain_result, target=0.8):
+    (rate, memory), (plain_rate, plain_memory) = result, plain_result
     show(
         f"{work[0].upper()}{work[1:]} {how}",
         f"{rate:,.0f}/s: {rate / plain_rate:.0%}, in {memory:.0f} MB against {plain_memory:.0f}",
-        "80%, same memory",
-        rate >= 0.8 * plain_rate and memory <= 1.1 * plain_memory,
+        f"{target:.0%}, same memory",
+        rate >= target * plain_rate and memory <= 1.1 * plain_memory,
     )
+
+
+def _idle_memory(testbed, db):
+    with testbed.daemon(db) as daemon:
+        time.sleep(10)
+        memory = peak_megabytes(daemon)
+    show(f"Idle with {testbed.jobs * 100:,} jobs", f"{memory:.0f} MB", "60 MB", memory <= 60)
 
 
 def _idle(testbed, db):
@@ -213,7 +232,8 @@ def full_queue(testbed):
 
 
 def _behind_held(testbed, db, what):
-    for size, rounds in ((1, 500), (100, 50)):
+    # About a second each, so that a brief vacuum or checkpoint has less effect on the median.
+    for size, rounds in ((1, 2000), (100, 400)):
         for queue in ("bench", "held"):
             _send(db, queue, size * rounds * testbed.repeats)
         plain, behind = testbed.in_turn(

@@ -2,10 +2,13 @@
 
 import json
 import os
+import sys
+import tempfile
 import time
 import timeit
 from contextlib import ExitStack, closing, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -13,6 +16,7 @@ from tests.bench.sink import SUBJECT, Sink
 from tests.support.database import Database
 from tests.support.nats_client import NatsClient
 from tests.support.servers import Daemon, Nats, Postgres, wait_for
+from tests.upgrade.releases import RELEASES, Release
 
 INSERT = "INSERT INTO effect DEFAULT VALUES"
 EFFECTS = "CREATE TABLE effect (at timestamptz NOT NULL DEFAULT clock_timestamp())"
@@ -54,6 +58,14 @@ def show(what, figure, target="", met=None):
     """One row of the table."""
     verdict = "" if met is None else " (met)" if met else " (**missed**)"
     print(f"| {what} | {figure} | {target}{verdict} |", flush=True)
+
+
+@contextmanager
+def last_release():
+    with tempfile.TemporaryDirectory() as folder:
+        release = Release(*RELEASES[-1], Path(folder))
+        release.unpack()
+        yield release
 
 
 class Testbed(ExitStack):
@@ -150,6 +162,17 @@ class Testbed(ExitStack):
     def vacuumed_burst(self, db, kinds, **options):
         db.rows("VACUUM scheduler.job, scheduler.running")
         return self.burst(db, kinds, **options)
+
+    def against(self, release, kind, url=None):
+        """That release's rate, and today's."""
+        command = [sys.executable, str(release.folder / "scheduler.py")]
+        with (
+            self.database(release) as old,
+            self.daemon(old, url and url(old), command=command),
+            self.database() as new,
+            self.daemon(new, url and url(new)),
+        ):
+            return self.in_turn(*(partial(self.vacuumed_burst, db, [kind]) for db in (old, new)))
 
     def fresh_rate(self, kinds, daemons=1, url=None, env=None, **options):
         """The median rate in a new database, and the daemon's peak memory."""
