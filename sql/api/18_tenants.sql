@@ -68,6 +68,9 @@ BEGIN
     END IF;
     IF NOT EXISTS (SELECT FROM scheduler.tenant t WHERE t.name = put_tenant.name) THEN
         LOCK scheduler.tenant IN SHARE ROW EXCLUSIVE MODE;  -- see tenant_for_job()
+    ELSE
+        LOCK scheduler.former_allow IN ROW EXCLUSIVE MODE;  -- see tenants_are_steady()
+        PERFORM scheduler.outwait_all();
     END IF;
     INSERT INTO scheduler.former_allow (tenant_id, allow)
     SELECT t.id, t.allow FROM scheduler.tenant t

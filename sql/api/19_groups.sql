@@ -59,6 +59,9 @@ BEGIN
     PERFORM scheduler.ensure_group(meant, of_tenant);
     UPDATE scheduler.capacity c SET max_running = put_group.max_running
     WHERE c.line = scheduler.group_line(meant) AND c.max_running <> put_group.max_running;
+    IF FOUND THEN
+        PERFORM scheduler.outwait_all();
+    END IF;
     NOTIFY scheduler;
 END $$;
 

@@ -96,6 +96,10 @@ BEGIN
     END IF;
 END $$;
 
+-- For a change of many jobs, whose lock keeps further claims out. Only whole seconds are claimed ahead.
+CREATE OR REPLACE FUNCTION scheduler.outwait_all() RETURNS void LANGUAGE sql
+RETURN scheduler.outwait(date_trunc('second', clock_timestamp()) + interval '1 second');
+
 -- The job that a member or a manager names, or null if there is none that it may see.
 CREATE OR REPLACE FUNCTION scheduler.find_job(job_name text, caller text, to_change boolean)
 RETURNS scheduler.job LANGUAGE plpgsql AS $$

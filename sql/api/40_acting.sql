@@ -116,8 +116,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     -- Waits for the claims under way (see may_claim), so none commits after the freeze does.
     LOCK scheduler.installation IN EXCLUSIVE MODE;
-    PERFORM scheduler.outwait(max(started_at)) FROM scheduler.running
-    WHERE scheduler.is_within_lead(started_at, clock_timestamp());
+    PERFORM scheduler.outwait_all();
     UPDATE scheduler.installation SET frozen_at = clock_timestamp(), frozen_by = session_user
     WHERE frozen_at IS NULL;
     NOTIFY scheduler;

@@ -9,6 +9,16 @@ EXCEPTION WHEN lock_not_available THEN
     RETURN false;
 END $$;
 
+-- Whether tenants' occurrences may be claimed ahead; if so, put_tenant() waits for this transaction.
+-- While a change is uncommitted they are claimed at their instant, by the rules that then hold.
+CREATE OR REPLACE FUNCTION scheduler.tenants_are_steady() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    LOCK scheduler.former_allow IN SHARE MODE NOWAIT;
+    RETURN true;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN false;
+END $$;
+
 -- Up to when this transaction claims: the coming whole second, if that is within `lead` seconds.
 CREATE OR REPLACE FUNCTION scheduler.claiming_for(lead float8) RETURNS timestamptz LANGUAGE sql STABLE
 RETURN greatest(now(), date_trunc('second', now() + make_interval(secs => lead)));

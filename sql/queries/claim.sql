@@ -35,6 +35,7 @@ WITH asked AS MATERIALIZED (
                   AND (j.next_at <= now() OR j.overlap
                        OR (SELECT true FROM scheduler.running r
                            WHERE r.job_name = j.name AND r.id >= j.running_from LIMIT 1) IS NULL)
+                  AND (j.next_at <= now() OR j.tenant_id IS NULL OR (SELECT scheduler.tenants_are_steady()))
                   AND (NOT room.past_grace OR now() - greatest(j.next_at, 'epoch') > j.grace)
                   AND (SELECT scheduler.may_claim())
                 ORDER BY j.next_at LIMIT room.size FOR NO KEY UPDATE SKIP LOCKED) scheduled

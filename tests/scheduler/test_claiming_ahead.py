@@ -10,8 +10,10 @@ from tests.support.database import NEVER
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
 from tests.support.staging import AT_THE_GATE, blocked, gate
+from tests.support.tenants import put_tenant
 
 SECONDLY = "@every 1s"
+JUST_BEFORE_A_SECOND = "pg_sleep_until(date_trunc('second', clock_timestamp()) + '1.98 s')"
 SPY = """
 CREATE TABLE claim (ahead boolean, started_on_time boolean);
 CREATE FUNCTION spy() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
@@ -77,16 +79,41 @@ def test_a_change_takes_effect_after_what_was_claimed_ahead(db, change):
     assert db.value("SELECT max(version) FROM scheduler.job_versions") == 2
 
 
-def test_so_does_a_freeze(db):
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
+@pytest.mark.parametrize(
+    "change", ["freeze()", "put_group('group', 1)", "put_tenant('team', '{}', max_running => 1)"]
+)
+def test_so_does_a_change_for_many_jobs(db, change, isolation):
+    """Even of claims that its snapshot cannot see."""
+    put_tenant(db, "team", {})
+    db.rows("SELECT scheduler.put_group('group', 2)")
+    db.rows(f"SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL {isolation}")
     db.rows(
-        """DO $$ DECLARE instant timestamptz := clock_timestamp() + '90 ms'; BEGIN
-            INSERT INTO scheduler.running
-                (id, scheduled_for, started_at, job_version, manual, job_name, action)
-            VALUES (1, instant, instant, 1, false, 'job', 'none');
-            PERFORM scheduler.freeze();
+        f"""DO $$ DECLARE instant timestamptz := date_trunc('second', now()) + '2 s'; BEGIN
+            PERFORM pg_sleep_until(instant - interval '90 ms');
+            PERFORM scheduler.{change};
+            ASSERT clock_timestamp() >= instant;
         END $$"""
     )
-    assert db.value("SELECT frozen_at FROM scheduler.overview") >= db.firing(1).scheduled_for
+
+
+@pytest.mark.parametrize("in_open_transaction", [False, True])
+def test_nothing_due_after_a_tenant_was_narrowed_is_allowed(db, start, in_open_transaction):
+    db.rows(SPY)
+    put_tenant(db, "team", {"send_mq_message": {"queues": ["work"]}})
+    db.rows("SELECT scheduler_mq.create_queue('work')")
+    message = {"queue": "work", "message_type": "tick", "body": ""}
+    db.put("team/job", "send_mq_message", message, SECONDLY)
+    steps = [JUST_BEFORE_A_SECOND, "scheduler.put_tenant('team', '{}')"]
+    with Proxy(db.postgres.port, delay=0.01) as proxy:
+        start(db, proxy.url(db.url))
+        wait_for(lambda: db.value("SELECT count(*) FROM claim WHERE ahead") >= 2, 120)
+        with db.conn.transaction():
+            for step in reversed(steps) if in_open_transaction else steps:
+                db.rows(f"SELECT {step}")
+        narrowed_by = db.value("SELECT clock_timestamp()")
+        wait_for(lambda: db.firings("team/job", "failed"))
+    assert max(each.scheduled_for for each in db.firings("team/job", "succeeded")) <= narrowed_by
 
 
 def test_a_skip_is_judged_only_while_the_other_firing_is_at_work(db, start):
