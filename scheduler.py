@@ -359,8 +359,6 @@ class WorkerPool(Runner):
             action = yield from self.handler.prepare_in_steps(Firing(firing))
             try:
                 firing.backend_pid = action.backend_pid
-                if firing.claim.start_from > monotonic():
-                    yield Move.TO_OWN_THREAD  # begin() will wait
                 began = firing.begin()
                 result = (yield from action.perform()) if began else None
             finally:
@@ -541,7 +539,10 @@ class Loop:
         for group in cycle.due:
             try:
                 if not group.slow:
-                    plans.append(self._foresight.plan(group, cycle.claiming_for))
+                    # An overdue job may still be running, and end before its next instant.
+                    is_overdue = group.at + group.delay <= cycle.now
+                    as_of = cycle.now if is_overdue else cycle.claiming_for
+                    plans.append(self._foresight.plan(group, as_of))
             except OSError as error:  # out of file descriptors, say: its jobs stay due
                 self._zone_files.began(str(error))
             if monotonic() > until:  # the rest are left for the next cycle

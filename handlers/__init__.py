@@ -72,6 +72,11 @@ class Firing:
         return report_of(news) if news else None
 
     @property
+    def due_in(self) -> float:
+        """For a handler that prepares: seconds until it may begin. In `run` it is always 0."""
+        return self._claimed.due_in
+
+    @property
     def cancelled(self) -> str:
         return self._claimed.cancelled
 

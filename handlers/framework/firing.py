@@ -119,6 +119,11 @@ class ClaimedFiring:
         self.warnings = 0
         self.line = USUAL_LINE  # where it is to wait if it is handed back
 
+    @property
+    def due_in(self) -> float:
+        """Seconds, if it was claimed ahead; otherwise 0."""
+        return max(0.0, self.claim.start_from - monotonic())
+
     def take_up(self) -> bool:
         """For a worker: whether it is still to be prepared."""
         with _moving:

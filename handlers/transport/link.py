@@ -50,8 +50,8 @@ class Link(NatsConnection):
                 continue
             if message.size > self._client.max_payload and monotonic() >= self._reread_limit_at:
                 await self._reread_limit()
-            if (early := firing.claim.start_from - monotonic()) > 0:
-                await asyncio.sleep(early)  # or begin() would, and hold up the whole thread
+            if due_in := firing.due_in:
+                await asyncio.sleep(due_in)  # or begin() would, and hold up the whole thread
             if not self._client.is_connected:
                 raise ConnectionError("the server closed the connection")
             unsent.popleft()

@@ -1,5 +1,7 @@
 """The way to the built-in queue."""
 
+from time import sleep
+
 from handlers import Context, Failed
 from handlers.framework.firing import ClaimedFiring
 from handlers.transport.batch_writer import BatchWriter
@@ -10,6 +12,15 @@ from sql.store.messages import QueueMessage, send_messages
 class QueueWriter(BatchWriter[QueueMessage]):
     def __init__(self, context: Context) -> None:
         super().__init__(context, "queue")
+
+    def _connection(self, batch: dict[ClaimedFiring, QueueMessage]) -> Session | None:
+        session = super()._connection(batch)
+        if session and (due_in := max([firing.due_in for firing in batch])):
+            sleep(due_in)
+            if not session.is_sound():  # sending on it would make the outcomes unknown
+                self._connections.give(self._use, session, reusable=False)
+                return super()._connection(batch)
+        return session
 
     def write(self, session: Session, batch: dict[ClaimedFiring, QueueMessage]) -> None:
         begun = {firing: message for firing, message in batch.items() if firing.begin()}

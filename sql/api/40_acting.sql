@@ -97,6 +97,7 @@ BEGIN
     WITH at_work AS (
         SELECT id, job_name FROM scheduler.running
         WHERE job_name = meant AND scheduler.reaches(caller, 'manage', tenant_id)
+          AND NOT scheduler.is_within_lead(started_at, clock_timestamp())  -- not due yet
     ), noted AS (
         -- Every cycle of every daemon reads this table, so asking again must add nothing.
         INSERT INTO scheduler.cancellation (firing_id, job_name, cancelled_by)

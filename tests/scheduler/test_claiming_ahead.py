@@ -1,7 +1,7 @@
 """An occurrence is claimed a moment ahead, and nobody can tell but by its punctuality."""
 
 import time
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -9,10 +9,18 @@ from sql.clock import Clock, Intervals
 from tests.support.database import NEVER
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_for
-from tests.support.staging import AT_THE_GATE, blocked, gate
-from tests.support.tenants import put_tenant
+from tests.support.staging import AT_THE_GATE, blocked, gate, now, soon, transaction
+from tests.support.tenants import new_role, put_tenant
 
 SECONDLY = "@every 1s"
+LONGEST_LEAD = "import sql.clock; sql.clock._LEAD_FOR_WORK = 0.1"
+END_THE_ACTIONS_SESSIONS = """
+DO $$ BEGIN LOOP
+    PERFORM pg_stat_clear_snapshot();
+    PERFORM pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND application_name ~ '^scheduler(: |.* queue$)';
+    EXIT WHEN NOT FOUND;
+END LOOP; END $$"""
 JUST_BEFORE_A_SECOND = "pg_sleep_until(date_trunc('second', clock_timestamp()) + '1.98 s')"
 SPY = """
 CREATE TABLE claim (ahead boolean, started_on_time boolean);
@@ -31,6 +39,30 @@ CREATE FUNCTION spy() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
 END $$;
 CREATE TRIGGER spy AFTER INSERT ON scheduler.finished
 FOR EACH ROW WHEN (new.error LIKE '%still running') EXECUTE FUNCTION spy()"""
+
+
+def sleep_until(conn, instant, less):
+    conn.execute("SELECT pg_sleep_until(%s)", [instant - timedelta(seconds=less)])
+
+
+def disturbed(db, define, disturb):
+    """The record of a firing that was disturbed between its claim and its instant.
+
+    A busy machine may miss that moment, so it is tried until it has been hit.
+    """
+
+    def attempt():
+        instant, at = soon(db)
+        name = define(at)
+        sleep_until(db.conn, instant, less=0.05)
+        claimed = [each for each in db.firings(name) if each.scheduled_for == instant]
+        if claimed:
+            disturb(name)
+        in_time = now(db) < instant
+        sleep_until(db.conn, instant, less=0)
+        return claimed and in_time and db.outcome(claimed[0].id)
+
+    return wait_for(attempt, 120)
 
 
 def test_no_action_is_early(db, start, nats, client):
@@ -129,6 +161,66 @@ def test_a_skip_is_judged_only_while_the_other_firing_is_at_work(db, start):
             db.fire("brief")
         wait_for(lambda: len(db.firings("endless", "skipped")) > 3)
     assert db.value("SELECT bool_and(on_time) FROM skip")
+
+
+def test_nor_is_an_overdue_job_skipped_before_its_next_instant(db, start):
+    """A lock keeps it from being claimed until just before a second, while it is still running."""
+    db.rows(SKIP_SPY)
+    db.put_sql("endless", AT_THE_GATE, SECONDLY)
+    db.put_sql("waking", "SELECT 1", SECONDLY)
+    with gate(db):
+        start(db, first=LONGEST_LEAD)
+        wait_for(lambda: blocked(db))
+        for _ in range(2):
+            instant, _ = soon(db)
+            with transaction(db) as conn:
+                conn.execute("SELECT FROM scheduler.job WHERE name = 'endless' FOR UPDATE")
+                sleep_until(conn, instant, less=0.11)
+        wait_for(lambda: instant <= max(each.scheduled_for for each in db.firings("endless")))
+    assert db.value("SELECT bool_and(on_time) FROM skip")
+
+
+def test_cancel_spares_what_is_not_yet_due(db, start):
+    def define(at):
+        db.put_sql("job", "SELECT 1", at)
+        return "job"
+
+    start(db, first=LONGEST_LEAD)
+    record = disturbed(db, define, lambda name: db.rows("SELECT scheduler.cancel(%s)", name))
+    assert record.status == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("action", "payload"),
+    [
+        ("execute_sql", {"statement": "SELECT 1"}),
+        ("send_mq_message", {"queue": "work", "message_type": "tick", "body": ""}),
+    ],
+)
+def test_a_session_that_ends_before_the_instant_is_replaced(db, start, action, payload):
+    def define(at):
+        db.put("job", action, payload, at)
+        return "job"
+
+    db.rows("SELECT scheduler_mq.create_queue('work')")
+    start(db, first=LONGEST_LEAD)
+    # On a busy machine the session may end while it is being set up, and nothing is sent.
+    records = (disturbed(db, define, lambda _: db.rows(END_THE_ACTIONS_SESSIONS)) for _ in range(9))
+    assert next(each.status for each in records if each.status != "failed") == "succeeded"
+
+
+def test_consent_to_a_role_counts_as_it_is_at_the_instant(db, start):
+    role = new_role(db, "app")
+    put_tenant(db, "team", {"execute_sql": {"role": role}})
+
+    def define(at):
+        db.postgres.admin(f"GRANT {role} TO {db.name}")
+        db.put_sql("team/job", "SELECT 1", at)
+        return "team/job"
+
+    start(db, first=LONGEST_LEAD)
+    record = disturbed(db, define, lambda _: db.postgres.admin(f"REVOKE {role} FROM {db.name}"))
+    assert record.status == "failed" and "not a member" in record.error
 
 
 def test_a_change_does_not_wait_for_a_clock_that_was_put_back(db):
