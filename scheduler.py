@@ -24,7 +24,7 @@ from typing import NoReturn
 import psycopg
 from croniter import CroniterBadDateError, croniter
 
-from handlers import BatchHandler, Busy, Firing, Handler, SteppedAction, registry
+from handlers import BatchHandler, Busy, Handler, SteppedAction, registry
 from handlers.framework.agenda import Agenda
 from handlers.framework.batch_runner import BatchRunner
 from handlers.framework.context import Context
@@ -356,7 +356,7 @@ class WorkerPool(Runner):
         if not firing.take_up():
             return None
         try:
-            action = yield from self.handler.prepare_in_steps(Firing(firing))
+            action = yield from self.handler.prepare_in_steps(firing)
             try:
                 firing.backend_pid = action.backend_pid
                 began = firing.begin()
@@ -540,8 +540,7 @@ class Loop:
             try:
                 if not group.slow:
                     # An overdue job may still be running, and end before its next instant.
-                    is_overdue = group.at + group.delay <= cycle.now
-                    as_of = cycle.now if is_overdue else cycle.claiming_for
+                    as_of = cycle.claiming_for if group.early else cycle.now
                     plans.append(self._foresight.plan(group, as_of))
             except OSError as error:  # out of file descriptors, say: its jobs stay due
                 self._zone_files.began(str(error))

@@ -72,11 +72,6 @@ class Firing:
         return report_of(news) if news else None
 
     @property
-    def due_in(self) -> float:
-        """For a handler that prepares: seconds until it may begin. In `run` it is always 0."""
-        return self._claimed.due_in
-
-    @property
     def cancelled(self) -> str:
         return self._claimed.cancelled
 
@@ -180,9 +175,9 @@ class Handler(BaseHandler):
         self.check(firing.payload)
         return Action(lambda: self.run(firing))
 
-    def prepare_in_steps(self, firing: Firing) -> Work[SteppedAction]:
+    def prepare_in_steps(self, claimed: ClaimedFiring) -> Work[SteppedAction]:
         """Define this in place of `prepare` if one thread can serve many of its firings."""
-        action: Action = yield from _in_one_step(lambda: self.prepare(firing))
+        action: Action = yield from _in_one_step(lambda: self.prepare(Firing(claimed)))
         return SteppedAction(
             perform=lambda: _in_one_step(action.perform),
             release=lambda _: _in_one_step(action.release),

@@ -59,19 +59,20 @@ class ExecuteSql(Handler):
         self._purpose = Purpose("job", for_workers=True)
         self.warm_up = self._connect_ahead
 
-    def prepare_in_steps(self, firing: Firing) -> Work[SteppedAction]:
+    def prepare_in_steps(self, claimed: ClaimedFiring) -> Work[SteppedAction]:
+        firing = Firing(claimed)
         work = self.check(firing.payload)
         use = self._use(work, firing.tenant, firing.allowed)
         report = None if firing.report is None else dumps(firing.report)
         label = Label(firing.id, firing.job_name, firing.scheduled_for, report)
-        if use.login and firing.due_in:  # its role's rights count as they are at its instant
+        if use.login and claimed.due_in:  # its role's rights count as they are at its instant
             yield Move.TO_OWN_THREAD
-            sleep(firing.due_in)
+            sleep(claimed.due_in)
         if not (session := self._connections.take_idle(use)):
             yield Move.TO_OWN_THREAD
             session = self._connections.take(use)
         needs_settings = work.settings or self._context.installation.is_pooled
-        in_burst = session.kept_for == firing.id and not needs_settings and not firing.due_in
+        in_burst = session.kept_for == firing.id and not needs_settings and not claimed.due_in
         if in_burst and statements.fits_one_trip(label, work.texts):
             yield Move.TO_SHARED_THREAD
             run = StatementRun(session, firing, work.texts, in_one_trip_with=label)
@@ -88,11 +89,11 @@ class ExecuteSql(Handler):
                 yield from release(None)
                 problem = error if isinstance(error, Rejected) else f"never sent: {error}"
                 raise Failed(problem) from None
-            if due_in := firing.due_in:
+            if due_in := claimed.due_in:
                 sleep(due_in)
                 if not session.is_sound():  # sending on it would make the outcome unknown
                     yield from release(None)
-                    return (yield from self.prepare_in_steps(firing))
+                    return (yield from self.prepare_in_steps(claimed))
         # A statement can catch a cancellation, and a tenant must not keep a worker that way.
         end_session = partial(self._context.roster.have_ended, session) if use.login else None
         run = StatementRun(session, firing, work.texts, end_session)

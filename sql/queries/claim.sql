@@ -67,7 +67,7 @@ SELECT json_build_object(
     'places', (SELECT coalesce(json_object_agg(line, places), '{}') FROM asked WHERE places IS NOT NULL),
     'due', (SELECT coalesce(json_agg(due_group), '[]') FROM (
         SELECT array_agg(job)::text AS jobs, schedule, timezone, date_part('epoch', at - delay) AS at,
-               date_part('epoch', delay) AS delay, request, slow, limited
+               date_part('epoch', delay) AS delay, at > now() AS early, request, slow, limited
         FROM locked GROUP BY schedule, timezone, locked.at, locked.delay, request, slow, limited) AS due_group),
     'pending', (SELECT coalesce(json_agg(due_group), '[]') FROM (
         SELECT array_agg(job)::text AS jobs, schedule, timezone, date_part('epoch', at) AS at,

@@ -104,6 +104,7 @@ class DueGroup(NamedTuple):
     timezone: str
     at: int  # what is due; or, if pending, after when the first occurrence is wanted
     delay: float = 0.0  # from an occurrence to their start
+    early: bool = False  # their start is a moment ahead
     request: str | None = None  # its row's address
     pending: bool = False
     last_claimed: float | None = None

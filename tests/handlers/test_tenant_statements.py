@@ -210,7 +210,8 @@ def _connections(pid):
 def test_many_roles_share_the_workers_connections(db, start, passfile):
     workers, roles = 4, 40
     daemon = start(db, PGPASSFILE=passfile, SCHEDULER_WORKERS=workers)
-    at_rest, counts, done = _connections(daemon.process.pid), [], threading.Event()
+    at_rest = wait_for(lambda: _connections(daemon.process.pid))
+    counts, done = [], threading.Event()
     db.rows("CREATE TABLE public.seen (job text, role name); GRANT INSERT ON seen TO PUBLIC")
     for n in range(roles):
         tenant(db, f"t{n}")
