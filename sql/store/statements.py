@@ -21,6 +21,7 @@ _LONGEST_APPLICATION = 63  # bytes; the server cuts a longer one, with a notice
 _PLAIN_STATEMENT = re.compile(
     rb"\s*(?:SELECT|INSERT|UPDATE|DELETE|MERGE|WITH)\s[^;]*+;?\s*", re.IGNORECASE
 )
+_PARAMETER = re.compile(rb"\$\d")  # in a pipeline its error would blame the protocol
 _DISCARD = Query("discard")
 
 
@@ -100,8 +101,9 @@ def set_label_and_read_rights(session: Session, label: Label, daemons_role: str)
 
 
 def fits_one_trip(label: Label, texts: list[bytes]) -> bool:
-    is_plain = len(texts) == 1 and bool(_PLAIN_STATEMENT.fullmatch(texts[0]))
-    return CAN_PIPELINE and is_plain and not label.report and label.job_name.isascii()
+    if len(texts) > 1 or not _PLAIN_STATEMENT.fullmatch(texts[0]) or _PARAMETER.search(texts[0]):
+        return False
+    return CAN_PIPELINE and not label.report and label.job_name.isascii()
 
 
 def run_in_one_trip(

@@ -131,6 +131,11 @@ def test_nothing_of_one_reaches_the_next(db, start, effect, then):
     assert db.value("SELECT bool_or(in_one_trip) FROM effect")
 
 
+def test_a_stray_parameter_is_named_as_it_is_alone(db, start):
+    errors = {record.error.partition("\n")[0] for record in burst(db, start, "SELECT $1")}
+    assert errors == {"42P02: there is no parameter $1"}
+
+
 def test_a_timeout_that_one_leaves_behind_fails_no_other(db, start):
     """It runs out while the reset drops the tables, and now and then just as that ends."""
     db.rows(
