@@ -59,20 +59,22 @@ BEGIN
     ), outcome AS MATERIALIZED (
         SELECT w.id, w.job_name, w.tenant_id, w.status, w.error, w.id IN (TABLE overrun) AS corrects,
                (SELECT true FROM scheduler.trouble t WHERE t.job_name = w.job_name AND NOT t.warned LIMIT 1)
-                   IS TRUE AS after_trouble
+                   IS TRUE
+               OR lead(w.status) OVER latest_first <> 'succeeded' AS after_trouble,
+               -- A later firing that ended first is yet to be judged, and now against what is written here.
+               bool_or((SELECT (SELECT true FROM scheduler.alert_outcome WHERE firing_id = f.id LIMIT 1)
+                        FROM scheduler.finished f
+                        WHERE f.job_name <= w.job_name AND (f.job_name, f.id) > (w.job_name, w.id)
+                        ORDER BY f.job_name, f.id LIMIT 1)) OVER latest_first AS overtaken
         FROM written w WHERE w.daemon IS NOT NULL
+        WINDOW latest_first AS (PARTITION BY w.job_name ORDER BY w.id DESC)
     ), suspect AS MATERIALIZED (
         SELECT * FROM outcome o
         WHERE CASE WHEN status <> 'succeeded' THEN NOT corrects
-                   ELSE corrects OR after_trouble
+                   ELSE corrects OR after_trouble OR overtaken
                        -- Another daemon may be recording an earlier firing's failure just now.
                        OR (SELECT true FROM scheduler.running r
-                           WHERE r.job_name = o.job_name AND r.id < o.id LIMIT 1)
-                       -- A later firing that ended first is yet to be judged, and now against this one.
-                       OR (SELECT (SELECT true FROM scheduler.alert_outcome WHERE firing_id = f.id LIMIT 1)
-                           FROM scheduler.finished f
-                           WHERE f.job_name <= o.job_name AND (f.job_name, f.id) > (o.job_name, o.id)
-                           ORDER BY f.job_name, f.id LIMIT 1) END
+                           WHERE r.job_name = o.job_name AND r.id < o.id LIMIT 1) END
     )
     INSERT INTO scheduler.alert_outcome (firing_id, job_name, tenant_id, status, error, corrects, after_trouble)
     SELECT id, job_name, tenant_id, status, scheduler.reported_error(error), corrects,
