@@ -80,7 +80,7 @@ def lateness(testbed):
     for when, late in (("minute", ours), ("second", _each_second(testbed))):
         share = median(late) / best
         figure = f"{_summary(late)}: {share:.2f} of pg_cron's"
-        show(f"A lone statement each {when}", figure, "0.5", share <= 0.5)
+        show(f"A lone statement each {when}", figure, "0.5; 20 ms", share <= 0.5 and max(late) < 20)
 
 
 def distance(testbed):
