@@ -9,9 +9,9 @@ from sql.clock import Clock
 from sql.store.cycle import DueGroup, Line, Plan, Timing, pace_of_line
 from sql.store.daemon import Store
 
-_AHEAD = 1.5
+_AHEAD = 1.5  # seconds: time to plan the most jobs, if all their schedules differ
 _MOST_JOBS = 20_000
-_LONGEST_STEP = 0.01
+_LONGEST_STEP = 0.01  # the loop claims nothing meanwhile
 
 
 class Foresight:
