@@ -9,7 +9,7 @@ from datetime import datetime
 
 from tests.bench import noop, peers
 from tests.bench.testbed import WORK, last_release, seconds, show
-from tests.support.servers import ROOT
+from tests.support.command import build_single
 
 
 def against_peers(testbed):
@@ -84,10 +84,7 @@ def variety(testbed):
 
 def single_file(testbed):
     with tempfile.TemporaryDirectory() as folder:
-        file = f"{folder}/scheduler.pyz"
-        build = [sys.executable, "-m", "interfaces.host.single", file]
-        subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-        command = [sys.executable, "-I", "-S", file]
+        command = [sys.executable, "-I", "-S", build_single(f"{folder}/scheduler.pyz")]
         took = seconds(lambda: subprocess.check_output([*command, "next", "@daily"]))
         show("Single file: `next`", f"{took:.2f} s", "0.3 s", took < 0.3)
         for work, kind in WORK.items():

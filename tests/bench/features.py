@@ -16,9 +16,9 @@ from pytest import MonkeyPatch
 from sql import schema
 from tests.bench.scale import grow
 from tests.bench.testbed import INSERT, seconds, show
-from tests.support.command import COMMAND, command_env, scheduler
+from tests.support.command import COMMAND, build_single, command_env, scheduler
 from tests.support.database import Database
-from tests.support.servers import ROOT, Postgres, wait_for
+from tests.support.servers import Postgres, wait_for
 from tests.support.service import SERVING, Service
 from tests.support.tenants import log_in, new_role, put_tenant
 from tests.upgrade.catalog import stage_next_version
@@ -51,8 +51,7 @@ def interfaces(testbed):
     jobs = testbed.jobs * 10
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(shutil.which("true"), folder)
-        build = [sys.executable, "-m", "interfaces.host.single", f"{folder}/{SINGLE_FILE}"]
-        subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+        build_single(f"{folder}/{SINGLE_FILE}")
         small, large = (dict(_timings(testbed, size, folder)) for size in (SMALL, jobs))
     show("Jobs, and firings", "; ".join(f"{n:,} and {n * FIRINGS_EACH:,}" for n in (SMALL, jobs)))
     for what in small:

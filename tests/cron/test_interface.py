@@ -274,7 +274,8 @@ def test_a_job_that_deletes_old_runs_reads_none(cron, roles):
     long_history(cron, "a/j", 50)
     delete = """WITH gone AS (DELETE FROM cron.job_run_details WHERE end_time <= now() RETURNING *)
                 SELECT runid FROM gone"""
-    assert rows_read(member.conn, delete, "scheduler.finished") == ([], 0)
+    with rows_read(member.conn, "scheduler.finished") as read:
+        assert (member.rows(delete), read()) == ([], 0)
     assert member.value("SELECT count(*) FROM cron.job_run_details") == 50
 
 
@@ -285,8 +286,8 @@ def test_a_members_runs_are_found_without_a_look_at_other_jobs(cron, roles):
         cron.put_sql(f"j{n}", "SELECT 1")
         long_history(cron, f"j{n}", 100)
     long_history(cron, "a/j", 1)
-    runs, read = rows_read(member.conn, "TABLE cron.job_run_details", "scheduler.finished")
-    assert len(runs) == 1 and read < 10
+    with rows_read(member.conn, "scheduler.finished") as read:
+        assert len(member.rows("TABLE cron.job_run_details")) == 1 and read() < 10
 
 
 def test_a_list_of_statements_returns_its_last_tag(cron, start):

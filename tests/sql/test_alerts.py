@@ -15,11 +15,10 @@ from jobs.reports import News, report_of
 from sql import connect
 from tests.sql.test_trouble import COLUMNS, claim, finish
 from tests.support.database import Database
-from tests.support.staging import transaction
+from tests.support.staging import rows_read, transaction
 from tests.support.tenants import log_in, new_role, put_tenant
 
 TABLES = ("alert_outcome", "alert_overrun", "alert_changes")
-ROWS_READ = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
 ids = count(1000)
 
 
@@ -81,6 +80,14 @@ def put_many(db, name, how_many):
         "SELECT scheduler.put_job(%s || n, '@yearly', 'any') FROM generate_series(1, %s) n",
         *(name, how_many),
     )
+
+
+def watched_and_running(db, firings):
+    """An alert, and job1 with so many firings at work. Their ids count from 1."""
+    put_many(db, "job", 1)
+    put_alert(db)
+    for firing in range(1, firings + 1):
+        claim(db, firing, "job1")
 
 
 def test_a_pattern_means_what_it_means_to_prune(db):
@@ -151,10 +158,7 @@ def test_a_new_alert_or_pattern_hears_once_of_the_trouble_that_is_there(db):
 
 
 def test_firings_that_end_out_of_order(db):
-    put_many(db, "job", 1)
-    put_alert(db)
-    for firing in range(1, 5):
-        claim(db, firing, "job1")
+    watched_and_running(db, firings=4)
     finish(db.conn, 2, "succeeded")
     assert told(db) == []
     finish(db.conn, 1, "failed")
@@ -181,10 +185,7 @@ def test_a_late_recovery_does_not_take_back_later_trouble(db, alert_is_new):
 
 
 def test_trouble_that_was_no_news_still_outweighs_a_late_recovery(db):
-    put_many(db, "job", 1)
-    put_alert(db)
-    for firing in range(1, 5):
-        claim(db, firing, "job1")
+    watched_and_running(db, firings=4)
     finish(db.conn, 1, "failed")
     assert told(db) == ["job1 failed"]
     finish(db.conn, 4, "failed")
@@ -198,10 +199,7 @@ def test_trouble_that_was_no_news_still_outweighs_a_late_recovery(db):
     ("end", "news"), [("failed", ["job1 failed"]), ("succeeded", ["job1 skipped"])]
 )
 def test_a_jobs_first_firing_ends_before_the_skip_that_it_caused_is_judged(db, end, news):
-    put_many(db, "job", 1)
-    put_alert(db)
-    for firing in (1, 2):
-        claim(db, firing, "job1")
+    watched_and_running(db, firings=2)
     finish(db.conn, 2, "skipped")
     finish(db.conn, 1, end)
     assert told(db) == news
@@ -210,10 +208,7 @@ def test_a_jobs_first_firing_ends_before_the_skip_that_it_caused_is_judged(db, e
 @pytest.mark.parametrize("judged_between", [False, True])
 @pytest.mark.parametrize("order", [(2, 3), (3, 2)])
 def test_two_successes_are_one_recovery(db, order, judged_between):
-    put_many(db, "job", 1)
-    put_alert(db)
-    for firing in (1, 2, 3):
-        claim(db, firing, "job1")
+    watched_and_running(db, firings=3)
     finish(db.conn, 1, "failed")
     for firing in order:
         if judged_between:
@@ -302,11 +297,10 @@ def test_one_failure_reads_no_other_tenants_alert(db):
     )
     put_many(db, "t7/job", 1)
     db.rows("SET enable_seqscan = off; SET enable_bitmapscan = off")  # as in the loop
-    with db.conn.transaction():
-        before = db.value(ROWS_READ)
+    with rows_read(db.conn) as read:
         record(db, "t7/job1", "failed")
         gather(db)
-        assert db.value(ROWS_READ) - before < 50
+        assert read() < 50
     assert db.rows("SELECT alert FROM scheduler.alert_changes") == [("t7/alert",)]
 
 
@@ -317,10 +311,9 @@ def test_a_step_reads_no_more_for_the_backlog_behind_it(db, later):
     for status in ["failed", "succeeded", "failed", *islice(cycle(later), 100)]:
         record(db, "job%", status)
     db.rows("SET enable_seqscan = off; SET enable_bitmapscan = off")  # as in the loop
-    with db.conn.transaction():
-        before = db.value(ROWS_READ)
+    with rows_read(db.conn) as read:
         step(db.conn, most=30)
-        assert db.value(ROWS_READ) - before < 400
+        assert read() < 400
     assert db.rows("SELECT troubled, recovered FROM scheduler.alert_changes") == [(20, 10)]
 
 

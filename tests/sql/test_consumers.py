@@ -11,7 +11,7 @@ from sql import connect
 from tests.sql.test_queue import fill, letter, read
 from tests.support.database import Database
 from tests.support.servers import Postgres
-from tests.support.staging import first_outcome, now, soon, transaction
+from tests.support.staging import first_outcome, now, rows_read, soon, transaction
 from tests.support.tenants import log_in, new_role
 
 
@@ -223,12 +223,9 @@ def test_read_and_ack_look_at_few_of_many_messages(db, held, lapsed, analyzed):
     messages = send_many(db, lapsed + held + 10)
     hide_all(db, messages[:lapsed], "0")
     hide_all(db, messages[lapsed : lapsed + held], "1 hour")
-    looked_at = """SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables
-                   WHERE relid = 'scheduler_mq.message'::regclass"""
-    with db.conn.transaction():
-        before = db.value(looked_at)
+    with rows_read(db.conn, "scheduler_mq.message") as looked_at:
         assert db.rows(consume) == [(True,)] * 5
-        assert 0 < db.value(looked_at) - before < 100
+        assert 0 < looked_at() < 100
 
 
 def test_what_was_just_read_costs_the_next_read_few_pages(db):

@@ -306,6 +306,6 @@ def test_behind_the_barrier_the_newest_firings_take_no_walk_through_history(db):
     newest = "SELECT job_name, id FROM scheduler.firings ORDER BY id DESC LIMIT 2"
     with log_in(db, new_role(db, "member", "read", tenant="mine")) as member:
         for conn, name, last in ((db.conn, "busy", 20_003), (member, "mine/quiet", 3)):
-            rows, read = rows_read(conn, newest, "scheduler.finished")
-            assert rows == [(name, last), (name, last - 1)]
-            assert 0 < read < 100
+            with rows_read(conn, "scheduler.finished") as read:
+                assert conn.execute(newest).fetchall() == [(name, last), (name, last - 1)]
+                assert 0 < read() < 100

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from sql import connect
-from tests.support.staging import transaction
+from tests.support.staging import rows_read, transaction
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 COLUMNS = "id, job_name, scheduled_for, started_at, job_version, manual, action, daemon"
@@ -110,12 +110,7 @@ def test_a_quiet_jobs_trouble_reads_none_of_a_busy_jobs_history(db):
         " SELECT n, 'busy', now(), now(), 1, false, 'a', 'd', now(), 'succeeded'"
         " FROM generate_series(1, 20000) n; ANALYZE scheduler.finished"
     )
-    read = (
-        "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
-        " WHERE relname = 'finished'"
-    )
-    with db.conn.transaction():
-        before = db.value(read)
+    with rows_read(db.conn, "scheduler.finished") as read:
         assert db.status("quiet").last_success_at is None
         assert (names(db, "troubled_jobs"), names(db, "warned_jobs")) == ({"quiet"}, set())
-        assert db.value(read) - before < 100
+        assert read() < 100

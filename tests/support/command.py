@@ -23,6 +23,13 @@ def command_env(db=None, **env):
     return clean_env(**{"PYTHONPATH": str(ROOT), **found, **{k: str(v) for k, v in env.items()}})
 
 
+def build_single(target, checkout=ROOT, **env):
+    """Builds the single file, and returns its path."""
+    command = [sys.executable, "-m", "interfaces.host.single", target]
+    subprocess.run(command, cwd=checkout, env=clean_env(**env), check=True, stdout=subprocess.PIPE)
+    return target
+
+
 def scheduler(db, *args, code=0, input="", cwd=ROOT, **env):
     """Run it to its end, which must have exit code `code` (None: any) and no traceback."""
     done = subprocess.run(

@@ -89,15 +89,18 @@ def prompt(db):
     assert db.once("no_such_action", {}, name="prompt").status == "failed"
 
 
-def rows_read(conn, statement, table):
-    """The statement's rows, and how many of the table's it took to find them."""
-    so_far = """SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables
-                WHERE relid = %s::regclass"""
+@contextmanager
+def rows_read(conn, tables="%"):
+    """A transaction. Yields a function for how many rows it has read of the tables LIKE that."""
+    so_far = """SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables
+                WHERE schemaname || '.' || relname LIKE %s"""
+
+    def total():
+        return conn.execute(so_far, [tables]).fetchone()[0]
+
     with conn.transaction():
-        [before] = conn.execute(so_far, [table]).fetchone()
-        rows = conn.execute(statement).fetchall()
-        [after] = conn.execute(so_far, [table]).fetchone()
-    return rows, after - before
+        before = total()
+        yield lambda: total() - before
 
 
 def long_history(db, name, firings):

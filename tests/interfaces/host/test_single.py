@@ -17,6 +17,7 @@ from packaging.requirements import Requirement
 
 from interfaces.host.single import LIBRARIES
 from scheduler import VERSION
+from tests.support.command import build_single
 from tests.support.manual import example, follow, terminal
 from tests.support.nats_client import NatsClient
 from tests.support.nats_identity import Identity
@@ -25,15 +26,9 @@ from tests.support.scripts import put_script
 from tests.support.servers import ROOT, Nats, Postgres, clean_env, wait_for
 
 
-def build(target, checkout=ROOT, **env):
-    command = [sys.executable, "-m", "interfaces.host.single", target]
-    subprocess.run(command, cwd=checkout, env=clean_env(**env), check=True)
-    return target
-
-
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("dist") / "scheduler.pyz", PYTHONHASHSEED="1")
+    return build_single(tmp_path_factory.mktemp("dist") / "scheduler.pyz", PYTHONHASHSEED="1")
 
 
 @pytest.fixture
@@ -73,7 +68,9 @@ def test_it_is_small_and_the_same_from_another_checkout(built, tmp_path):
     for folder in ("interfaces", "handlers", "sql", "jobs", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder, copy_function=shutil.copyfile)
     shutil.copyfile(ROOT / "scheduler.py", tmp_path / "scheduler.py")
-    again = build(tmp_path / "again", tmp_path, PYTHONHASHSEED="2", PYTHONOPTIMIZE="1", TZ="Japan")
+    again = build_single(
+        tmp_path / "again", tmp_path, PYTHONHASHSEED="2", PYTHONOPTIMIZE="1", TZ="Japan"
+    )
     assert again.read_bytes() == built.read_bytes()
     assert built.stat().st_size < 3_000_000
 
