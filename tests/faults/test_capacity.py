@@ -76,8 +76,7 @@ def test_a_handler_that_never_returns_keeps_only_its_own_slots(db, start, nats, 
     wait_for(lambda: held(db) == {"unknown": 32})
     go_on(db, *OTHERS)
     assert held(db) == {"unknown": 32}
-    daemon.process.terminate()
-    wait_for(lambda: "stopping" in daemon.log)
+    daemon.ask_to_stop()
     with timed("a second signal with a stuck handler"):
         assert daemon.stop() == 0
     assert held(db) == {"unknown": 32}

@@ -107,8 +107,7 @@ def test_a_stop_during_a_claim_leaves_nothing_running(db, daemon, proxy, committ
     trap = proxy.trap(CLAIM, answer=committed)
     db.fire("job")
     caught(trap)
-    daemon.process.terminate()
-    wait_for(lambda: "stopping" in daemon.log)
+    daemon.ask_to_stop()
     trap.release()
     assert daemon.process.wait(60) == 0
     wait_for(lambda: not sessions(db))

@@ -197,7 +197,7 @@ def test_with_few_slots_statements_are_late_and_not_failed(db, start):
     assert_true_records(db)
 
 
-def test_with_no_slot_one_claim_waits_and_no_more_are_made(db, start):
+def test_with_no_slot_one_claim_waits_and_no_more_are_held(db, start):
     db.rows("SELECT scheduler_mq.create_queue('q')")
     counting(db, "sql", overlap=True)
     db.put("queue", "send_mq_message", LETTER, overlap=True, timeout=600)
@@ -206,9 +206,11 @@ def test_with_no_slot_one_claim_waits_and_no_more_are_made(db, start):
     waiting = [db.fire("sql"), db.fire("queue")]
     wait_for(lambda: "out of connection slots" in daemon.log and all(map(db.firing, waiting)))
     time.sleep(1.5)
-    later = [db.fire("sql"), db.fire("queue")]
+    statement, message = later = [db.fire("sql"), db.fire("queue")]
     assert db.once("no-handler", {}).status == "failed"  # the loop has seen them
-    assert [db.firing(firing) for firing in later] == [None, None]
+    assert db.firing(statement) is None
+    # Only a claim shows which sender a message needs, so it is claimed and soon handed back.
+    wait_for(lambda: db.firing(message) is None)
     limit_connections(db, -1)
     assert {db.outcome(firing).status for firing in waiting + later} == {"succeeded"}
 

@@ -7,6 +7,7 @@ import pytest
 
 from handlers.transport.micro import FULL_BACKLOGS, MOST_REQUESTS
 from tests.faults.test_nats_cluster import cluster
+from tests.faults.watch import sleepers
 from tests.support.database import Database
 from tests.support.nats_client import NatsClient
 from tests.support.servers import wait_for
@@ -154,8 +155,8 @@ def test_it_leaves_a_lame_duck_and_answers_every_request(db, start):
 def test_a_daemon_that_drains_leaves_the_requests_to_others(db, serve):
     billing = serve(db, SCHEDULER_DRAIN="10m")
     db.put_sql("long", "SELECT pg_sleep(600)")
-    firing = db.fire("long")
-    wait_for(lambda: db.firing(firing))
+    db.fire("long")
+    wait_for(lambda: sleepers(db))  # a stop hands back what is claimed but has not begun
     db.daemon.process.terminate()
     wait_for(lambda: billing.ask("jobs.list").code == NO_RESPONDERS)
     assert db.daemon.process.poll() is None

@@ -21,18 +21,13 @@ def at_work(db, name="slow"):
     return firing
 
 
-def ask_to_stop(daemon, how=signal.SIGTERM):
-    daemon.process.send_signal(how)
-    wait_for(lambda: "stopping" in daemon.log)
-
-
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
 def test_a_stop_claims_nothing_more_and_lets_firings_finish(db, start, how):
     daemon = start(db, SCHEDULER_DRAIN="10m")
     db.put_sql("later", "SELECT 1")
     with gate(db):
         firing = at_work(db)
-        ask_to_stop(daemon, how)
+        daemon.ask_to_stop(how)
         later = db.fire("later")
     assert daemon.process.wait(30) == 0
     assert db.firing(firing).status == "succeeded"
@@ -46,7 +41,7 @@ def test_the_end_of_the_drain_or_a_second_signal_cancels_the_rest(db, start, dra
     daemon = start(db, SCHEDULER_DRAIN=drain)
     with gate(db):
         firing = at_work(db)
-        ask_to_stop(daemon)
+        daemon.ask_to_stop()
         if drain == "10m":
             daemon.process.terminate()
         assert daemon.process.wait(30) == 0
@@ -63,7 +58,7 @@ def test_a_stop_in_the_middle_of_a_claim_leaves_nothing_running(db, start):
         conn.execute("LOCK scheduler.running IN SHARE MODE")
         firing = db.fire("job")
         wait_for(lambda: blocked(db))
-        ask_to_stop(daemon)
+        daemon.ask_to_stop()
     assert daemon.process.wait(30) == 0
     assert not db.firings("job", "running")
     start(db)
@@ -179,7 +174,7 @@ def test_a_hang_up_drains_and_never_cuts_a_drain_short(db, start):
     )
     with gate(db):
         firing = at_work(db)
-        ask_to_stop(daemon, signal.SIGHUP)
+        daemon.ask_to_stop(signal.SIGHUP)
         for how in (signal.SIGTERM, signal.SIGHUP):
             daemon.process.send_signal(how)
         wait_for(lambda: db.value("SELECT draining FROM scheduler.daemon"))
@@ -205,7 +200,7 @@ def test_a_long_drain_goes_on_firing_what_is_known_to_be_quick(db, start):
     )
     with gate(db):
         firing = at_work(db)
-        ask_to_stop(daemon)
+        daemon.ask_to_stop()
         db.put_sql("edited", "SELECT 2")
         slow = [db.fire(name) for name in ("edited", "was slow")]
         for n in range(20):

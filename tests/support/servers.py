@@ -208,6 +208,10 @@ class Daemon:
     def log(self):
         return Path(self.output.name).read_text()
 
+    def ask_to_stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        wait_for(lambda: "stopping" in self.log)
+
     def stop(self, timeout=60):
         self.process.terminate()
         return self.process.wait(timeout)

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from tests.support.nats_client import NatsClient
 from tests.support.servers import Nats, wait_for
 from tests.support.service import SERVING, instances
+from tests.support.staging import AT_THE_GATE, blocked, gate
 
 EVENTS = "scheduler.v1.events.>"
 TIMES = "scheduled_for", "started_at", "ended_at"
@@ -62,10 +63,13 @@ def test_a_burst_and_the_last_ones_before_a_stop(db, client, daemon, billing):
     events = client.subscribe(EVENTS)
     db.put("burst", "nats_publish", {"subject": "x"}, overlap=True)
     db.rows("SELECT count(scheduler.fire('burst')) FROM generate_series(1, 500)")
-    db.put_sql("last", "SELECT pg_sleep(1)")
-    firing = db.fire("last")
-    wait_for(lambda: db.firing(firing) and len(db.firings("burst")) == 500)
-    assert daemon.stop() == 0
+    db.put_sql("last", AT_THE_GATE)
+    with gate(db):
+        firing = db.fire("last")
+        wait_for(lambda: blocked(db) and len(db.firings("burst")) == 500)
+        daemon.ask_to_stop()
+    assert daemon.process.wait(60) == 0
+    assert db.firing(firing).status == "succeeded"
     assert_tell_of_every_record(db, events)
 
 
