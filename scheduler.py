@@ -703,9 +703,10 @@ class Daemon:
 
     def _drain(self, *, cut_short: bool) -> None:
         if self.phase is Phase.RUNNING:
-            log.info("stopping; %d firings in flight", len(self._watch.in_flight()))
             self._drain_ends_at = monotonic() + self.settings.drain
             self._enter(Phase.DRAINING)
+            # Only now is it true that no later claim will start.
+            log.info("stopping; %d firings in flight", len(self._watch.in_flight()))
         if cut_short:
             self._drain_ends_at = 0.0
 
