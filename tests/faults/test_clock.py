@@ -166,7 +166,7 @@ def test_jobs_go_on_although_the_clock_that_was_ahead_pruned_their_history(clock
     assert daemon.stop() == 0
     db.postgres.step(MONTH)
     daemon = start(db)
-    wait_for(lambda: db.firings("tick")[-1].scheduled_for > first.scheduled_for + timedelta(days=1))
+    assert succeeds(db, "tick").scheduled_for > first.scheduled_for + timedelta(days=1)
     assert daemon.stop() == 0
     start(db)  # which prunes at once
     wait_for(lambda: not db.firing(first.id))
@@ -186,7 +186,7 @@ def test_a_job_that_was_resumed_by_a_clock_beyond_the_retention_goes_on(clocked_
     db.postgres.step(12 * MONTH)
     db.rows("SELECT scheduler.resume('tick')")
     daemon = start(db)
-    wait_for(lambda: db.firings("tick")[-1].scheduled_for > first.scheduled_for + timedelta(days=1))
+    assert succeeds(db, "tick").scheduled_for > first.scheduled_for + timedelta(days=1)
     assert daemon.stop() == 0
     start(db)  # which prunes at once
     wait_for(lambda: not db.firing(first.id))

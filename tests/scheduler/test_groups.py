@@ -134,7 +134,7 @@ def test_an_unknown_firing_that_is_still_at_work_keeps_its_place(db, start):
     start(db)
     db.put_sql("next", "SELECT 1", concurrency_group="g")
     with gate(db):
-        assert db.outcome(hold_the_place(db, IGNORES_CANCEL, timeout=0.1)).status == "unknown"
+        assert db.outcome(hold_the_place(db, IGNORES_CANCEL, timeout=1)).status == "unknown"
         waiting = db.fire("next")
         prompt(db)
         until_state(db, "next", "waiting")
