@@ -124,7 +124,8 @@ def test_a_restore_in_place_under_a_running_daemon(db, start):
     # A statement that is under way would leave its effect in the restored table. The daemon stays
     # at work on one that leaves none, and the dump has `tick` active.
     db.rows("SELECT scheduler.pause('tick')")
-    wait_for(lambda: db.outcome(request) and not db.status("tick").running)
+    db.outcome(request)
+    wait_for(lambda: not db.status("tick").running)
     db.put_sql("traceless", "SELECT 1", SECONDLY)
     succeeds(db, "traceless")
     wait_for(lambda: not restore_fails(file, db))

@@ -6,7 +6,7 @@ from itertools import pairwise, product
 import pytest
 
 from tests.sql.test_alerts import ids, put_alert, step, told
-from tests.sql.test_trouble import COLUMNS, claim
+from tests.sql.test_trouble import claim, finish_together
 
 BAD, GOOD = "failed", "succeeded"
 
@@ -18,14 +18,7 @@ def play(db, name, batches, steps_after, most):
     for number in sorted(number for batch in batches for number in batch):
         claim(db, first + number, name)
     for turn, batch in enumerate(batches):
-        db.rows(
-            "WITH ended AS (DELETE FROM scheduler.running r"
-            " USING unnest(%s::bigint[], %s::text[]) AS o (firing, outcome)"
-            " WHERE id = firing RETURNING r.*, outcome)"
-            f" INSERT INTO scheduler.finished ({COLUMNS}, ended_at, status)"
-            f" SELECT {COLUMNS}, now(), outcome FROM ended",
-            *([first + number for number in batch], list(batch.values())),
-        )
+        finish_together(db.conn, {first + number: status for number, status in batch.items()})
         if turn in steps_after:
             step(db.conn, most)
     while db.rows("TABLE scheduler.alert_outcome"):

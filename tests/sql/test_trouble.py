@@ -23,13 +23,20 @@ def claim(db, firing, job):
 
 
 def finish(conn, firing, status, warnings=None):
+    finish_together(conn, {firing: status}, warnings)
+
+
+def finish_together(conn, statuses, warnings=None):
+    """Records them in one statement. `statuses` is by firing."""
     conn.execute("SET scheduler.direct_writes = on")
     conn.execute("SET lock_timeout = '2s'")  # any wait would be for ever
     conn.execute(
-        "WITH ended AS (DELETE FROM scheduler.running WHERE id = %s RETURNING *)"
+        "WITH ended AS (DELETE FROM scheduler.running r"
+        " USING unnest(%s::bigint[], %s::timestamptz[], %s::text[]) AS o (firing, at, outcome)"
+        " WHERE id = firing RETURNING r.*, at, outcome)"
         f" INSERT INTO scheduler.finished ({COLUMNS}, ended_at, status, warnings)"
-        f" SELECT {COLUMNS}, %s, %s, %s FROM ended",
-        (firing, ended_at(firing), status, warnings),
+        f" SELECT {COLUMNS}, at, outcome, %s FROM ended",
+        (list(statuses), list(map(ended_at, statuses)), list(statuses.values()), warnings),
     )
 
 
